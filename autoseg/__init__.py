@@ -1,0 +1,1 @@
+"""Self-configuring tumour segmentation in 3D CT, MRI and PET."""

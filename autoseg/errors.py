@@ -1,0 +1,12 @@
+"""The error that users see."""
+
+
+class InputError(Exception):
+    """Input that is refused. Each fault names the file, the cause and the way out."""
+
+    def __init__(self, *faults: str) -> None:
+        super().__init__(*faults)
+        self.faults = faults
+
+    def __str__(self) -> str:
+        return "\n".join(self.faults)

@@ -1,0 +1,102 @@
+"""Where voxels lie in the patient, and the one orientation that autoseg works in."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+AXES = ("head-foot", "front-back", "left-right")
+"""The array axes of the working orientation. Indices grow towards the head, the back and the patient's left."""
+
+Box = tuple[slice, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """`affine` takes the array index (i, j, k, 1) to DICOM patient coordinates (LPS) in millimetres."""
+
+    shape: tuple[int, ...]
+    affine: np.ndarray
+
+    @classmethod
+    def upright(cls, shape: tuple[int, ...], spacing_mm: tuple[float, ...]) -> "Grid":
+        """A grid in the working orientation, with its first voxel at the origin."""
+        affine = np.eye(4)
+        affine[:3, :3] = np.diag(spacing_mm)[::-1]
+        return cls(tuple(shape), affine)
+
+    @property
+    def spacing_mm(self) -> tuple[float, ...]:
+        return tuple(np.linalg.norm(self.affine[:3, :3], axis=0).tolist())
+
+    @property
+    def voxel_ml(self) -> float:
+        return abs(float(np.linalg.det(self.affine[:3, :3]))) / 1000
+
+    def index_map(self, other: "Grid") -> np.ndarray:
+        """The 4 x 4 matrix that takes an index of this grid to the index of the same place in `other`."""
+        return np.linalg.solve(other.affine, self.affine)
+
+    def matches(self, other: "Grid") -> bool:
+        """Whether the two differ by header rounding alone: no voxel moves by a twentieth of its size."""
+        if self.shape != other.shape:
+            return False
+        corners = np.array([(*corner, 1) for corner in itertools.product(*((-0.5, n - 0.5) for n in self.shape))]).T
+        return bool(np.abs(self.index_map(other) @ corners - corners).max() < 0.05)
+
+
+@dataclass(frozen=True, eq=False)
+class Volume:
+    data: np.ndarray
+    grid: Grid
+
+
+@dataclass(frozen=True)
+class Orientation:
+    """The transposition, then the flips, that bring a stored array nearest to the working orientation."""
+
+    order: tuple[int, ...]
+    flipped: tuple[int, ...]
+
+    @classmethod
+    def of(cls, grid: Grid) -> "Orientation":
+        cosines = (grid.affine[:3, :3] / grid.spacing_mm)[::-1]
+        # Ties, as at 45 degrees, are settled by direction, never by the order of storage.
+        weight = np.abs(cosines) + 1e-4 * np.abs(np.array([1.0, 0.31, 0.097]) @ cosines) * [[3], [1], [0]]
+        order = max(itertools.permutations(range(3)), key=lambda axes: weight[range(3), axes].sum())
+        return cls(order, tuple(axis for axis in range(3) if cosines[axis, order[axis]] < 0))
+
+    def apply(self, stored: np.ndarray) -> np.ndarray:
+        return np.flip(stored.transpose(self.order), self.flipped)
+
+    def undo(self, upright: np.ndarray) -> np.ndarray:
+        return np.flip(upright, self.flipped).transpose(np.argsort(self.order))
+
+    def grid(self, stored: Grid) -> Grid:
+        shape = tuple(stored.shape[axis] for axis in self.order)
+        affine = stored.affine[:, [*self.order, 3]].copy()
+        for axis in self.flipped:
+            affine[:, 3] += affine[:, axis] * (shape[axis] - 1)
+            affine[:, axis] *= -1
+        return Grid(shape, affine)
+
+
+def upright(volume: Volume) -> Volume:
+    """A view of the volume in the working orientation."""
+    orientation = Orientation.of(volume.grid)
+    return Volume(orientation.apply(volume.data), orientation.grid(volume.grid))
+
+
+def bounding_box(mask: np.ndarray, margin: int = 0) -> Box | None:
+    """The smallest box around the mask, grown by `margin` voxels within the array; None for an empty mask."""
+    plane = mask.any(axis=0)
+    if not plane.any():
+        return None
+    occupied = [np.flatnonzero(line) for line in (mask.any(axis=(1, 2)), plane.any(axis=1), plane.any(axis=0))]
+    return grow_box(tuple(slice(int(line[0]), int(line[-1]) + 1) for line in occupied), margin, mask.shape)
+
+
+def grow_box(box: Box, margin: int, shape: tuple[int, ...]) -> Box:
+    return tuple(
+        slice(max(side.start - margin, 0), min(side.stop + margin, size)) for side, size in zip(box, shape, strict=True)
+    )

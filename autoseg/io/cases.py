@@ -1,0 +1,136 @@
+"""A case's files, and the scan that they make together."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from autoseg.errors import InputError
+from autoseg.geometry import Grid, Orientation, Volume, upright
+from autoseg.io import folders, regrid
+from autoseg.io.images import OUTPUT_ENDINGS, ImageHeader, ending_of, read_image, write_image
+
+MIN_CHANNEL_OVERLAP = 1 / 3
+
+
+@dataclass(frozen=True)
+class Case:
+    id: str
+    images: tuple[Path, ...]
+    label: Path | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    """Channels in the working orientation, all on the first channel's grid."""
+
+    channels: tuple[np.ndarray, ...]
+    grid: Grid
+    header: ImageHeader
+
+    def write(self, path: Path, upright_data: np.ndarray) -> None:
+        """Write an array that lies on `grid` with the input's own axes and header."""
+        write_image(path, Orientation.of(self.header.grid).undo(upright_data), self.header)
+
+
+def read_scan(case: Case, channel_count: int) -> Scan:
+    stored: list[tuple[Path, Volume]] = []
+    headers, faults = [], []
+    for path in case.images:
+        try:
+            volumes, header = read_image(path)
+        except InputError as error:
+            faults += error.faults
+        else:
+            stored += [(path, volume) for volume in volumes]
+            headers.append(header)
+    if faults:
+        raise InputError(*faults)
+    if len(stored) != channel_count:
+        raise InputError(
+            f"{', '.join(map(str, case.images))}: found {len(stored)} channel(s), but {channel_count} are expected. "
+            "Give one 3D file per channel (CASE_0000, CASE_0001, ...), or one 4D file with exactly those channels."
+        )
+    first = stored[0][1]
+    channels = tuple(_onto_first(path, volume, case.images[0], first.grid) for path, volume in stored)
+    return Scan(channels, upright(first).grid, headers[0])
+
+
+def _onto_first(path: Path, stored: Volume, first_path: Path, first_stored: Grid) -> np.ndarray:
+    channel, grid = upright(stored), Orientation.of(first_stored).grid(first_stored)
+    if channel.grid.matches(grid):
+        return channel.data
+    both = f"{path} ({regrid.describe(stored.grid)}) and {first_path.name} ({regrid.describe(first_stored)})"
+    lost = regrid.header_lost(stored.grid, first_stored) or regrid.header_lost(first_stored, stored.grid)
+    if lost and not regrid.same_voxels(channel.grid, grid):
+        raise InputError(f"{both} differ, and one seems to have lost its position. Export it with its true header.")
+    share = regrid.overlap(channel.grid, grid)
+    if share < MIN_CHANNEL_OVERLAP:
+        raise InputError(
+            f"{both} overlap by only {share:.0%}. autoseg does not register images: "
+            "register the channels first, or check that they belong to one case."
+        )
+    return regrid.resample_channel(channel, grid)
+
+
+def find_cases(path: Path, channel_count: int, separate: bool | None = None) -> list[Case]:
+    """The cases in one image file or a folder of them, sorted by id.
+
+    `separate` says how a one-channel model reads X_0000 beside X_0001: as two cases, or as channels of which
+    it takes the first.
+    """
+    faults: list[str] = []
+    cases: list[Case] = []
+    numbered: dict[str, folders.ChannelFiles] = defaultdict(dict)
+    for stem, file in folders.by_stem(_input_files(path, channel_count), faults).items():
+        if parts := folders.split_channel(stem):
+            numbered[parts[0]][parts[1]] = file
+        else:
+            cases.append(Case(stem, (file,)))
+    for name, files in numbered.items():
+        first = files[min(files)]
+        each_alone = [Case(folders.stem_of(file), (file,)) for file in files.values()]
+        if not folders.holds_channels(first, channel_count):
+            faults += folders.channel_faults(name, files, channel_count)
+            cases.append(Case(name, tuple(files[index] for index in sorted(files))))
+        elif separate is False and channel_count == 1 and 0 not in files:
+            faults.append(f"{first} has no {name}_0000 beside it. Add that file, or leave out --first-channel.")
+        elif separate or 0 not in files:
+            cases += each_alone
+        elif len(files) == 1 or (separate is False and channel_count == 1):
+            cases.append(Case(name, (first,)))
+        elif channel_count > 1:
+            cases += each_alone
+        else:
+            faults.append(
+                f"{first} and {files[sorted(files)[1]].name} may be separate cases or channels of the case {name}, and "
+                "the model takes one channel. Pass --separate-cases to contour each file, "
+                f"or --first-channel to contour {first.name} alone."
+            )
+    by_id: dict[str, Case] = {}
+    for case in cases:
+        if (earlier := by_id.setdefault(case.id, case)) is not case:
+            faults.append(folders.same_case_fault(earlier.images[0], case.images[0]))
+    if faults:
+        raise InputError(*faults)
+    return sorted(cases, key=lambda case: case.id)
+
+
+def _input_files(path: Path, channel_count: int) -> list[Path]:
+    endings = ", ".join(OUTPUT_ENDINGS)
+    if path.is_dir():
+        if files := folders.list_images(path):
+            return files
+        raise InputError(
+            f"{path} holds no image files ({endings}). Give the folder that has the images directly in it."
+        )
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Give an image file or a folder of them.")
+    if not ending_of(path):
+        raise InputError(f"{path} is not a known kind of image. Convert it to one of {endings}.")
+    parts = folders.split_channel(folders.stem_of(path))
+    if not parts or folders.holds_channels(path, channel_count):
+        return [path]
+    siblings = ((file, folders.split_channel(folders.stem_of(file))) for file in folders.list_images(path.parent))
+    return [file for file, other in siblings if other and other[0] == parts[0]] or [path]

@@ -1,0 +1,133 @@
+"""dataset.json, in nnU-Net v2's form or the Decathlon's."""
+
+import json
+from collections import Counter
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
+
+from autoseg.io.folders import normal_id
+from autoseg.labels import Label, LabelSet
+
+IGNORE = "ignore"
+
+
+def _is_number(value: Any) -> bool:
+    return not isinstance(value, str) or value.strip().lstrip("-").isdecimal()
+
+
+def _label_form(labels: Any) -> str:
+    by_value = isinstance(labels, dict) and all(map(_is_number, labels)) and not all(map(_is_number, labels.values()))
+    return "by value" if by_value else "by name"
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+Value = Annotated[int, Field(ge=0, lt=2**32)]
+Labels = Annotated[
+    Annotated[dict[str, Value | list[Value]], Tag("by name")] | Annotated[dict[str, str], Tag("by value")],
+    Discriminator(_label_form),
+]
+Channels = dict[str, str] | list[str] | str
+
+
+class CaseFiles(BaseModel):
+    """One case's files, with paths that are absolute or relative to the dataset folder."""
+
+    images: list[str] = Field(min_length=1)
+    label: str
+
+
+class Description(BaseModel):
+    """The dataset.json of an autoseg dataset. Every key is optional, and keys not listed here are ignored."""
+
+    model_config = ConfigDict(
+        title="dataset.json", frozen=True, coerce_numbers_to_str=True, use_attribute_docstrings=True
+    )
+
+    channel_names: Channels | None = None
+    """The name of each channel by its number, such as {"0": "CT", "1": "PET"}."""
+    modality: Channels | None = None
+    """The Decathlon's name for channel_names."""
+    labels: Labels | None = None
+    """Name to value, name to a region's values, or value to name. The name "ignore" marks unlabelled voxels."""
+    regions_class_order: list[Value] | None = None
+    """The value that each region is written as, in the order of labels. Later regions cover earlier ones."""
+    patients: dict[str, str | list[str]] | None = None
+    """Case id to patient, or patient to a list of case ids. A case that is not listed is a patient of its own."""
+    labels_on_image_grid: bool = False
+    """A label of its image's shape matches it voxel for voxel, even where its header describes another place."""
+    dataset: dict[str, CaseFiles] | None = None
+    """The files of each training case by its id, instead of imagesTr and labelsTr."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        self.channels()
+        self.label_set()
+        self.patient_of_case()
+        return self
+
+    def channels(self) -> tuple[str, ...] | None:
+        names = self.channel_names or self.modality
+        if not isinstance(names, dict):
+            return tuple(_as_list(names)) if names else None
+        numbered = {int(key): name for key, name in names.items() if _is_number(key)}
+        if sorted(numbered) != list(range(len(names))):
+            raise ValueError(f"channels must be numbered 0, 1, 2 and so on, not {', '.join(names)}")
+        return tuple(numbered[index] for index in range(len(names))) or None
+
+    def label_set(self) -> LabelSet | None:
+        if self.labels is None:
+            return None
+        by_value = _label_form(self.labels) == "by value"
+        pairs = [(str(right), left) if by_value else (left, right) for left, right in self.labels.items()]
+        declared = [(name, tuple(sorted({int(value) for value in _as_list(values)}))) for name, values in pairs]
+        _require_distinct("labels: the name", [name for name, _ in declared])
+        for name, members in declared:
+            if not members or members[0] < 0:
+                raise ValueError(f"labels: {name} needs a value of 0 or more")
+            if name.lower() == "background" and members != (0,):
+                raise ValueError("labels: background must be 0")
+        structures = {name: members for name, members in declared if members != (0,)}
+        ignored = next((structures.pop(name) for name in list(structures) if name.lower() == IGNORE), ())
+        if not structures:
+            raise ValueError("labels: there is nothing but background")
+        if len(ignored) > 1 or any(set(ignored) & set(members) for members in structures.values()):
+            raise ValueError("labels: ignore must be one value that no other label uses")
+        regions = any(len(members) > 1 for members in structures.values())
+        values = self.regions_class_order if regions else [members[0] for members in structures.values()]
+        if values is None or len(values) != len(structures) or 0 in values:
+            raise ValueError(
+                f"labels: regions need regions_class_order, with a value above 0 for each of {', '.join(structures)}"
+            )
+        _require_distinct("labels: the value", values)
+        labels = [
+            Label(name=name, value=value, members=members)
+            for (name, members), value in zip(structures.items(), values, strict=True)
+        ]
+        ordered = labels if regions else sorted(labels, key=lambda label: label.value)
+        return LabelSet(labels=tuple(ordered), regions=regions, ignore_value=ignored[0] if ignored else None)
+
+    def patient_of_case(self) -> dict[str, str] | None:
+        if self.patients is None:
+            return None
+        pairs = [(case, key) for key, cases in self.patients.items() if isinstance(cases, list) for case in cases]
+        pairs += [(key, patient) for key, patient in self.patients.items() if isinstance(patient, str)]
+        _require_distinct("patients: the case", [case for case, _ in pairs])
+        return {normal_id(case): patient for case, patient in pairs}
+
+
+def _require_distinct(what: str, items: list[Any]) -> None:
+    for item, count in Counter(items).items():
+        if count > 1:
+            raise ValueError(f"{what} {item} is given {count} times")
+
+
+def json_schema() -> dict[str, Any]:
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **Description.model_json_schema()}
+
+
+if __name__ == "__main__":
+    print(json.dumps(json_schema(), indent=2))

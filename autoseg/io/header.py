@@ -1,0 +1,33 @@
+"""What is kept of an input file so that outputs lie exactly on it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from autoseg.geometry import Grid
+
+
+@dataclass(frozen=True, eq=False)
+class ImageHeader:
+    grid: Grid
+    """The grid of the arrays as they are stored, with the file's fastest axis last."""
+    ending: str
+    """The ending for outputs in this file's format."""
+    flat: bool = False
+    """The file has two dimensions, and `grid` adds an axis of length 1."""
+    nifti: Any = None
+    """A NIfTI input's own header."""
+    overruled: Grid | None = None
+    """Where a NIfTI's qform puts the voxels, if the sform that was used disagrees."""
+
+
+def swap_index_order(affine: np.ndarray) -> np.ndarray:
+    """Between a file's index (x, y, z) and the array's (z, y, x), in either direction."""
+    return affine[:, [2, 1, 0, 3]]
+
+
+def spans_space(affine: np.ndarray) -> bool:
+    """Whether the matrix is finite and its three axes are independent."""
+    axes = affine[:3, :3]
+    return bool(np.isfinite(affine).all() and abs(np.linalg.det(axes)) > 1e-3 * np.linalg.norm(axes, axis=0).prod())

@@ -1,0 +1,79 @@
+"""Image files of any supported format, as volumes in their stored orientation."""
+
+import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+
+import numpy as np
+
+from autoseg.errors import InputError
+from autoseg.geometry import Volume
+from autoseg.io.header import ImageHeader
+from autoseg.storage import atomic_path
+
+OUTPUT_ENDINGS = {
+    ".nii.gz": ".nii.gz",
+    ".nii": ".nii",
+    ".nrrd": ".nrrd",
+    ".nhdr": ".nrrd",
+    ".mha": ".mha",
+    ".mhd": ".mha",
+}
+"""Each ending that is read, and that of its outputs, which are single files so that they appear atomically."""
+
+
+def ending_of(path: Path) -> str | None:
+    """The image ending in lower case; None for any other file."""
+    return next((ending for ending in OUTPUT_ENDINGS if path.name.lower().endswith(ending)), None)
+
+
+def count_channels(path: Path) -> int:
+    """How many channels the file holds, from its header alone."""
+    with _reading(path) as ending:
+        return int(_backend(ending).count_channels(path))
+
+
+def read_image(path: Path) -> tuple[list[Volume], ImageHeader]:
+    """The file's channels in C order, with the file's fastest axis last. Floats become float32."""
+    with _reading(path) as ending:
+        data, header = _backend(ending).read(path, OUTPUT_ENDINGS[ending])
+        if data.dtype.kind not in "iuf":
+            raise ValueError("its voxels are colours or complex numbers, not intensities")
+        if not data.size:
+            raise ValueError("it holds no voxels")
+    data = data.astype(np.float32 if data.dtype.kind == "f" else data.dtype.newbyteorder("="), copy=False)
+    return [Volume(channel, header.grid) for channel in data], header
+
+
+def write_image(path: Path, data: np.ndarray, like: ImageHeader) -> None:
+    """Write `data`, which lies on `like.grid`, in the format that the ending of `path` names."""
+    ending = ending_of(path)
+    if ending is None or ending != OUTPUT_ENDINGS[ending]:
+        raise ValueError(f"{path} must end in one of {sorted(set(OUTPUT_ENDINGS.values()))}")
+    if data.shape != like.grid.shape:
+        raise ValueError(f"an array of shape {data.shape} does not lie on a grid of shape {like.grid.shape}")
+    dtype = {"b": np.uint8, "f": np.float32}.get(data.dtype.kind, data.dtype.newbyteorder("="))
+    with atomic_path(path) as partial:
+        _backend(ending).write(partial, np.ascontiguousarray(data, dtype), like)
+
+
+def _backend(ending: str) -> ModuleType:
+    return importlib.import_module("autoseg.io.nifti" if ending.startswith(".nii") else "autoseg.io.itk")
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[str]:
+    """Yield the file's ending, and turn whatever is wrong with the file into a refusal."""
+    ending = ending_of(path)
+    if ending is None:
+        raise InputError(f"{path} is not a known kind of image. Convert it to one of {', '.join(OUTPUT_ENDINGS)}.")
+    try:
+        if not path.stat().st_size:
+            raise ValueError("it is empty")
+        yield ending
+    except OSError as error:
+        raise InputError(f"{path} cannot be opened: {error.strerror}. Check the path and its permissions.") from None
+    except ValueError as error:
+        raise InputError(f"{path} cannot be read: {error}. Copy or export it again, or remove the case.") from None

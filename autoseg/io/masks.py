@@ -1,0 +1,92 @@
+"""Mask files, as checked label maps on a scan's grid."""
+
+from pathlib import Path
+
+import numpy as np
+
+from autoseg.errors import InputError
+from autoseg.geometry import Orientation, Volume, upright
+from autoseg.io import regrid
+from autoseg.io.cases import Scan
+from autoseg.io.images import read_image
+from autoseg.labels import LabelSet
+
+WHITE = 255
+"""What painting tools save a binary mask's foreground as."""
+
+_ROUNDING = 0.02
+"""Wide enough for labels that a NIfTI writer scaled into 8 bits, and far too narrow for interpolated ones."""
+
+
+def read_whole_numbers(path: Path) -> tuple[Volume, set[int]]:
+    """The mask as it is stored, and its values other than 0."""
+    volumes, _ = read_image(path)
+    if len(volumes) > 1:
+        raise InputError(
+            f"{path} holds {len(volumes)} volumes, but a mask is one label map. Merge them, with a value for each "
+            "structure."
+        )
+    data = volumes[0].data
+    # Every value starts a run somewhere, and a mask has few runs, so little is left to sort.
+    flat = data.reshape(-1)
+    found = np.unique(np.append(flat[1:][flat[1:] != flat[:-1]], flat[0]))
+    if not np.isfinite(found).all():
+        raise InputError(f"{path} holds NaN or infinite voxels. Set them to 0 if they are background.")
+    whole = np.rint(found)
+    fractions = found[np.abs(found - whole) > _ROUNDING]
+    if fractions.size:
+        raise InputError(
+            f"{path} holds fractions such as {fractions[fractions.size // 2]:.3g}, as after linear interpolation. "
+            "Export whole label values, and resample masks with nearest neighbours."
+        )
+    if (found != whole).any():
+        np.rint(data, out=data)
+    return volumes[0], {int(value) for value in whole} - {0}
+
+
+def read_declared(path: Path, labels: LabelSet) -> Volume:
+    """The mask as it is stored, in the declared values and their dtype."""
+    mask, values = read_whole_numbers(path)
+    undeclared = sorted(values - set(labels.values))
+    if not undeclared:
+        return Volume(mask.data.astype(labels.dtype, copy=False), mask.grid)
+    if values == {WHITE} and [len(label.members) for label in labels.labels] == [1]:
+        return Volume((mask.data != 0) * labels.dtype.type(labels.labels[0].members[0]), mask.grid)
+    listed = ", ".join(map(str, undeclared[:8])) + (f" and {len(undeclared) - 8} more" if len(undeclared) > 8 else "")
+    raise InputError(
+        f"{path} holds the undeclared value(s) {listed}; the declared ones are {', '.join(map(str, labels.values))}. "
+        "Add them to `labels` in dataset.json, or correct the mask."
+    )
+
+
+def read_mask(path: Path, labels: LabelSet, scan: Scan, on_image_grid: bool = False) -> np.ndarray:
+    """The label map on `scan.grid`. With `on_image_grid`, one of the image's shape is trusted over its header."""
+    stored, image_grid = read_declared(path, labels), scan.header.grid
+    mask = upright(stored)
+    if regrid.same_voxels(mask.grid, scan.grid):
+        return mask.data
+    same_shape = stored.grid.shape == image_grid.shape
+    if on_image_grid and same_shape:
+        return Orientation.of(image_grid).apply(stored.data)
+
+    def refusal(cause: str) -> InputError:
+        setting = ', or set "labels_on_image_grid": true in dataset.json if it matches its image voxel for voxel'
+        return InputError(
+            f"{path} {cause}: it has {regrid.describe(stored.grid)}, and the image has {regrid.describe(image_grid)}. "
+            f"Export the label on its image's grid{setting if same_shape else ', or remove the case'}."
+        )
+
+    if regrid.header_lost(stored.grid, image_grid):
+        raise refusal("seems to have lost its header, so it may be shifted or flipped")
+    if regrid.header_lost(image_grid, stored.grid):
+        raise refusal("belongs to an image that seems to have lost its header")
+    if scan.header.overruled and regrid.same_voxels(stored.grid, scan.header.overruled):
+        raise refusal("follows its image's qform, but the image's sform, which autoseg uses, disagrees")
+    if not regrid.overlap(mask.grid, scan.grid):
+        raise refusal("does not overlap its image")
+    if outside := regrid.count_outside(mask, scan.grid):
+        raise refusal(f"has {outside} labelled voxel(s) outside its image")
+    resampled = regrid.resample_mask(mask, scan.grid)
+    if not resampled.any() and mask.data.any():
+        raise refusal("has labelled voxels that all fall between those of its image")
+    return resampled

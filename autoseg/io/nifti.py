@@ -1,0 +1,132 @@
+"""NIfTI-1 and NIfTI-2, through nibabel, which unlike ITK keeps a sheared affine and both forms."""
+
+import gzip
+import io
+import math
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import nibabel
+import numpy as np
+from nibabel.spatialimages import HeaderDataError
+from nibabel.wrapstruct import WrapStructError
+
+from autoseg.geometry import Grid
+from autoseg.io.header import ImageHeader, spans_space, swap_index_order
+
+_FLIP_RAS_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
+_MM_PER_UNIT = {1: 1000.0, 3: 0.001}
+_SPACE_UNIT_BITS = 0b111
+_GEOMETRY_FIELDS = (
+    *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
+    *("sform_code", "srow_x", "srow_y", "srow_z"),
+)
+_CHUNK_BYTES = 1 << 20
+
+
+def count_channels(path: Path) -> int:
+    with _open(path) as (_, header):
+        return math.prod(header.get_data_shape()[3:])
+
+
+def read(path: Path, ending: str) -> tuple[np.ndarray, ImageHeader]:
+    """The voxels as (channel, z, y, x)."""
+    with _open(path) as (stream, header):
+        size = header.get_data_shape()
+        if sum(length > 1 for length in size[3:]) > 1:
+            raise ValueError(f"its shape {size} has more axes than three of space and one of channels")
+        shape = (*size, 1, 1)[2::-1]
+        data = np.empty((math.prod(size[3:]), *shape), header.get_data_dtype())
+        stream.seek(max(header.get_data_offset(), header.single_vox_offset))
+        _fill(data, stream)
+        slope, intercept = header.get_slope_inter()
+    if slope is not None and (slope, intercept) != (1, 0) and data.dtype.kind in "iuf":
+        data = data.astype(np.float32)
+        data *= slope
+        data += intercept
+    grid, *others = _grids(header, shape)
+    overruled = next((other for other in others if not other.matches(grid)), None)
+    return data, ImageHeader(grid, ending, len(size) == 2, header, overruled)
+
+
+def write(path: Path, data: np.ndarray, like: ImageHeader) -> None:
+    source = like.nifti
+    header = nibabel.Nifti1Header() if source is None else type(source)()
+    header.set_data_dtype(data.dtype)
+    header.set_data_shape(data.shape[:0:-1] if like.flat else data.shape[::-1])
+    if source is None:
+        affine = _FLIP_RAS_LPS @ swap_index_order(like.grid.affine)
+        header.set_xyzt_units("mm")
+        header.set_sform(affine, "scanner")
+        header.set_qform(affine, "scanner")
+        # A qform cannot hold shear, and a near miss would mislead readers that prefer it.
+        if not np.allclose(header.get_qform(), affine, atol=1e-3):
+            header["qform_code"] = 0
+    else:
+        for field in _GEOMETRY_FIELDS:
+            header[field] = source[field]
+        header["pixdim"][:4] = source["pixdim"][:4]
+        header["xyzt_units"] = source["xyzt_units"]
+    header.set_slope_inter(1, 0)
+    with path.open("wb") as file:
+        # An empty name and a zero time keep the bytes of equal results equal.
+        with gzip.GzipFile("", "wb", 1, file, 0) if path.suffix.lower() == ".gz" else file as stream:
+            header.write_to(stream)
+            stream.write(data.reshape(-1).view(np.uint8).data)
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[tuple[io.BufferedIOBase, Any]]:
+    """The uncompressed stream and its header. Whatever goes wrong in the format becomes a ValueError."""
+    try:
+        with path.open("rb") as file:
+            # Renamed files are common, and other tools read them whatever the ending says.
+            stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+            start = stream.read(nibabel.Nifti2Header.sizeof_hdr)
+            for kind in (nibabel.Nifti1Header, nibabel.Nifti2Header):
+                if kind.may_contain_header(start):
+                    # Unchecked, since nibabel's repairs would change the geometry that outputs copy.
+                    yield stream, kind(start[: kind.sizeof_hdr], check=False)
+                    return
+            raise ValueError("it has no NIfTI header")
+    except EOFError:
+        raise ValueError("it is truncated") from None
+    except (gzip.BadGzipFile, zlib.error, HeaderDataError, WrapStructError, KeyError) as error:
+        raise ValueError(f"it is damaged ({error})") from None
+
+
+def _fill(data: np.ndarray, stream: io.BufferedIOBase) -> None:
+    """Read in pieces, since gzip would otherwise build a second copy of the volume."""
+    buffer = data.reshape(-1).view(np.uint8).data
+    for start in range(0, len(buffer), _CHUNK_BYTES):
+        piece = buffer[start : start + _CHUNK_BYTES]
+        if stream.readinto(piece) < len(piece):
+            raise EOFError
+    stream.read(1)  # gzip compares its checksum only on reaching the end.
+
+
+def _grids(header: Any, shape: tuple[int, ...]) -> list[Grid]:
+    """The usable forms, the sform first; with neither form set, the voxel size along LPS, as in ITK."""
+    header = header.copy()
+    spacing = np.abs(header["pixdim"][1:4])
+    spacing[(spacing == 0) & (np.array(shape[::-1]) == 1)] = 1
+    header["pixdim"][:4] = (-1 if header["pixdim"][0] < 0 else 1, *spacing)
+    forms = []
+    if header["sform_code"] > 0:
+        forms.append(header.get_sform())
+    if header["qform_code"] > 0:
+        with suppress(ValueError):  # The quaternion is no rotation.
+            forms.append(header.get_qform())
+    if header["sform_code"] <= 0 and header["qform_code"] <= 0:
+        forms.append(_FLIP_RAS_LPS @ np.diag([*spacing, 1]))
+    scale = _MM_PER_UNIT.get(int(header["xyzt_units"]) & _SPACE_UNIT_BITS, 1.0)
+    to_lps_mm = _FLIP_RAS_LPS @ np.diag([scale, scale, scale, 1])
+    grids = [Grid(shape, swap_index_order(to_lps_mm @ form)) for form in forms if spans_space(form)]
+    if not grids:
+        raise ValueError("its header gives no usable position (a voxel size is zero, or the matrix is not finite)")
+    if scale > 1 and min(grids[0].spacing_mm) >= 100:
+        raise ValueError(f"its header's unit is the metre, which makes a voxel {min(grids[0].spacing_mm):g} mm wide")
+    return grids

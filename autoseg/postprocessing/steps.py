@@ -1,0 +1,115 @@
+"""The steps, and the choice of them that a model stores and applies."""
+
+from collections.abc import Iterable, Sequence
+from typing import Annotated, ClassVar, Literal
+
+import numpy as np
+from pydantic import Field
+
+from autoseg.errors import InputError
+from autoseg.labels import LabelSet
+from autoseg.postprocessing.level_set import LevelSet
+from autoseg.postprocessing.margins import Scene
+from autoseg.storage import Record
+
+
+class Threshold(Record):
+    stage: ClassVar[int] = 0
+    kind: Literal["threshold"] = "threshold"
+    probability: float = Field(gt=0, lt=1)
+
+    def apply(self, scene: Scene, label: int) -> Scene:
+        return scene.with_margin(label, scene.margins[label] + (1 - 2 * self.probability))
+
+
+class DropSmall(Record):
+    stage: ClassVar[int] = 1
+    kind: Literal["drop_small"] = "drop_small"
+    below_ml: float = Field(gt=0)
+
+    def apply(self, scene: Scene, label: int) -> Scene:
+        return _drop(scene, label, scene.components(label).voxels * scene.voxel_ml < self.below_ml)
+
+
+class KeepLargest(Record):
+    stage: ClassVar[int] = 1
+    kind: Literal["keep_largest"] = "keep_largest"
+
+    def apply(self, scene: Scene, label: int) -> Scene:
+        voxels = scene.components(label).voxels
+        return _drop(scene, label, np.arange(voxels.size) != voxels.argmax()) if voxels.size else scene
+
+
+Step = Annotated[Threshold | DropSmall | KeepLargest | LevelSet, Field(discriminator="kind")]
+
+
+class LabelSteps(Record):
+    name: str
+    steps: tuple[Step, ...] = ()
+    lesion_ml: float = Field(default=0.0, ge=0)
+    """Removing a component of this size or more flags the case."""
+
+
+class Postprocessing(Record):
+    labels: tuple[LabelSteps, ...]
+
+    @classmethod
+    def nothing(cls, labels: LabelSet) -> "Postprocessing":
+        return cls(labels=tuple(LabelSteps(name=label.name) for label in labels.labels))
+
+    @property
+    def is_nothing(self) -> bool:
+        return not any(label.steps for label in self.labels)
+
+    def in_order(self) -> list[tuple[int, Step]]:
+        """Each step with its label's index: all thresholds, then all component filters, then all level sets."""
+        steps = [(index, step) for index, label in enumerate(self.labels) for step in label.steps]
+        return sorted(steps, key=lambda entry: entry[1].stage)
+
+
+def apply_postprocessing(
+    postprocessing: Postprocessing,
+    margins: np.ndarray,
+    image: np.ndarray,
+    spacing_mm: Sequence[float],
+    labels: LabelSet,
+) -> tuple[np.ndarray, list[str]]:
+    """New margins, and the reasons why the case needs a second look."""
+    if len(postprocessing.labels) != len(labels.labels):
+        raise InputError(
+            f"model.json: the post-processing lists {len(postprocessing.labels)} labels, but the model has "
+            f"{len(labels.labels)}. Give each label one entry, or restore the file that training wrote."
+        )
+    if postprocessing.is_nothing:
+        return margins.copy(), []
+    before = Scene(margins.copy(), image, spacing_mm, labels)
+    after = apply_steps(postprocessing.in_order(), before)
+    flags = []
+    for index, label in enumerate(postprocessing.labels):
+        lesions = [f"{ml:.3g} ml" for ml in _removed_ml(before, after, index) if ml >= label.lesion_ml]
+        if lesions:
+            what = "a possible lesion" if len(lesions) == 1 else f"{len(lesions)} possible lesions"
+            size = lesions[0] if len(lesions) == 1 else f"up to {lesions[0]}"
+            flags.append(f"post-processing removed {what} of {label.name} ({size})")
+    return after.margins, flags
+
+
+def apply_steps(steps: Iterable[tuple[int, Step]], scene: Scene) -> Scene:
+    for label, step in steps:
+        scene = step.apply(scene, label)
+    return scene
+
+
+def _drop(scene: Scene, label: int, unwanted: np.ndarray) -> Scene:
+    if not unwanted.any():
+        return scene
+    components, margin = scene.components(label), scene.margins[label].copy()
+    margin[components.box][components.mask(unwanted)] = -1
+    return scene.with_margin(label, margin)
+
+
+def _removed_ml(before: Scene, after: Scene, label: int) -> np.ndarray:
+    """The volumes of the components of which no voxel is left, largest first."""
+    components = before.components(label)
+    left = np.bincount(components.numbers[after.masks[label][components.box]], minlength=components.voxels.size + 1)
+    return np.sort(components.voxels[left[1:] == 0])[::-1] * before.voxel_ml

@@ -15,9 +15,10 @@ _NEGATIVE_NUMBER = re.compile(r"-\d+(\.\d+)?(e[-+]?\d+)?")
 def write_csv(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
     """Columns follow the order in which keys first appear. None and missing keys give empty cells."""
     columns = list(dict.fromkeys(column for row in rows for column in row))
-    lines = [columns, *([row.get(column) for column in columns] for row in rows)] if rows else []
     text = io.StringIO()
-    csv.writer(text).writerows([_inert(cell) for cell in line] for line in lines)
+    writer = csv.writer(text)
+    writer.writerow(map(_inert, columns))
+    writer.writerows([_inert(row.get(column)) for column in columns] for row in rows)
     write_text(path, text.getvalue())
 
 

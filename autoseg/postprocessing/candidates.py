@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from autoseg.postprocessing.level_set import LevelSet
 from autoseg.postprocessing.steps import DropSmall, KeepLargest, Step, Threshold
 
+_MOVES = (("snap", 6, 0.0), ("grow", 9, 0.3), ("grow", 36, 0.4), ("shrink", 18, -0.3))
+"""The level sets tried on each channel: a name, the iterations and the propagation."""
+
 
 @dataclass(frozen=True)
 class LabelFacts:
@@ -35,12 +38,7 @@ def level_sets(channel_names: Sequence[str]) -> dict[str, Step]:
     }
     for channel, name in enumerate(channel_names):
         source = f"{name}{channel}" if name == "probability" or channel_names.count(name) > 1 else name
-        for move, iterations, propagation in (
-            ("snap", 6, 0),
-            ("grow", 9, 0.3),
-            ("grow", 30, 0.3),
-            ("shrink", 18, -0.3),
-        ):
+        for move, iterations, propagation in _MOVES:
             steps[f"level_set_{source}_{move}_{iterations}"] = LevelSet(
                 channel=channel, iterations=iterations, propagation=propagation, curvature=0.05
             )

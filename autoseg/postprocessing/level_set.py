@@ -16,6 +16,8 @@ _FEWEST_VOXELS = 8
 """A smaller component has no outline to refine, and is left as it is."""
 _ITERATIONS_PER_VOXEL = 6
 """ITK picks each time step so that the fastest point of the front moves a sixth of a voxel."""
+_ITK_UNITS_PER_VOXEL = 2
+"""ITK blurs the edges by one unit of length, and blur moves a curved edge inwards, so that unit is kept small."""
 _EDGE_BLUR_VOXELS = 0.7
 _RAMP_VOXELS = 2
 """The distance from the front at which the new margin reaches 1 or -1."""
@@ -93,28 +95,29 @@ class LevelSet(Record):
 
         images = [sitk.GetImageFromArray(np.pad(array, padding, "edge").astype(np.float32)) for array in (start, speed)]
         for image in images:
-            image.SetSpacing(spacing[::-1].tolist())
+            image.SetSpacing((_ITK_UNITS_PER_VOXEL * spacing[::-1]).tolist())
         contour = sitk.GeodesicActiveContourLevelSetImageFilter()
         contour.SetNumberOfThreads(1)
         contour.SetNumberOfWorkUnits(1)
         contour.SetNumberOfIterations(self.iterations)
         contour.SetMaximumRMSError(0)
         contour.SetAdvectionScaling(1)
-        contour.SetPropagationScaling(self.propagation)
+        contour.SetPropagationScaling(self.propagation / _ITK_UNITS_PER_VOXEL)
         contour.SetCurvatureScaling(self.curvature)
-        distance = sitk.GetArrayFromImage(contour.Execute(*images))
+        distance = sitk.GetArrayFromImage(contour.Execute(*images)) / _ITK_UNITS_PER_VOXEL
         return distance[tuple(slice(pad, pad + size) for (pad, _), size in zip(padding, start.shape, strict=True))]
 
 
 def _edge_speed(source: np.ndarray, spacing: np.ndarray) -> np.ndarray:
-    """Near 1 where the source is flat and near 0 on its edges, whatever its contrast."""
+    """Near 1 where the source is flat and lowest on its edges, whatever its contrast."""
     blurred = ndimage.gaussian_filter(source.astype(np.float32), _EDGE_BLUR_VOXELS / spacing, truncate=3)
     squared = np.zeros_like(blurred)
     for axis, step in enumerate(spacing.tolist()):
         if blurred.shape[axis] > 1:
             squared += np.gradient(blurred, step, axis=axis) ** 2
-    typical = max(float(np.sqrt(squared).mean()), 1e-3)
-    return 1 / (1 + squared / typical**2)
+    slope = np.sqrt(squared)
+    # With the slope squared, the speed is so flat near a strong edge that the front stalls short of it.
+    return 1 / (1 + slope / max(2 * float(slope.mean()), 1e-3))
 
 
 def _border_padding(box: Box, shape: tuple[int, ...]) -> list[tuple[int, int]]:

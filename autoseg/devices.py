@@ -1,0 +1,104 @@
+"""Where networks run, and in which precision."""
+
+import ctypes
+import logging
+import math
+import platform
+import shutil
+import subprocess
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from autoseg.errors import InputError
+from autoseg.resources import core_count
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Device:
+    place: torch.device
+    precision: torch.dtype
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.place.type == "cuda"
+
+    def autocast(self) -> AbstractContextManager:
+        return torch.autocast(
+            self.place.type, self.precision, enabled=self.precision != torch.float32, cache_enabled=False
+        )
+
+    def synchronise(self) -> None:
+        if self.is_cuda:
+            torch.cuda.synchronize(self.place)
+
+    def lanes(self, jobs: int) -> tuple[int, int]:
+        """How many jobs run at once, and with how many threads each.
+
+        Small networks gain more from a core each than from sharing every convolution. One thread feeds a GPU.
+        """
+        cores = core_count()
+        if self.is_cuda:
+            return 1, cores
+        threads = math.ceil(cores / jobs)
+        return cores // threads, threads
+
+    def __str__(self) -> str:
+        name = torch.cuda.get_device_name(self.place) if self.is_cuda else f"{core_count()} CPU cores"
+        return f"{name} in {str(self.precision).removeprefix('torch.')}"
+
+
+def choose_device(request: str = "auto") -> Device:
+    if request not in ("auto", "cpu", "cuda"):
+        raise InputError(f"There is no device {request!r}. Choose auto, cpu or cuda.")
+    if request != "cpu":
+        obstacle = _cuda_obstacle()
+        if obstacle is None:
+            native_bfloat16 = torch.cuda.get_device_capability() >= (8, 0)
+            return Device(torch.device("cuda"), torch.bfloat16 if native_bfloat16 else torch.float16)
+        if request == "cuda":
+            raise InputError(f"--device cuda cannot be used: {obstacle}. Or pass --device cpu.")
+        if _nvidia_card_present():
+            log.warning(f"This machine has an NVIDIA card, but {obstacle}. Running on the CPU.")
+    native_bfloat16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return Device(torch.device("cpu"), torch.bfloat16 if native_bfloat16 else torch.float32)
+
+
+def _cuda_obstacle() -> str | None:
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} was built without CUDA. Install a CUDA build from pytorch.org"
+    if not torch.cuda.is_available():
+        return f"torch finds no usable card. Check CUDA_VISIBLE_DEVICES, and the driver for CUDA {torch.version.cuda}"
+    try:
+        torch.ones(1, device="cuda").add(1).item()
+    except RuntimeError as error:
+        return f"torch cannot compute on the card ({str(error).splitlines()[0]}). Install a build that supports it"
+    return None
+
+
+def _nvidia_card_present() -> bool:
+    tool = shutil.which("nvidia-smi")
+    return tool is not None and b"GPU" in subprocess.run([tool, "-L"], capture_output=True, check=False).stdout
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    """Set torch's thread count for this thread and for threads started inside the block."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning each step's activations to the system and faulting them in again at the next."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        for option, size in ((trim_threshold, 2**30), (top_pad, 2**26), (mmap_threshold, 2**28)):
+            ctypes.CDLL(None).mallopt(option, size)

@@ -1,0 +1,81 @@
+"""From a case on the network's grid to its contours: the one path for cross-validation and for new scans."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import nn
+
+from autoseg.devices import Device
+from autoseg.geometry import Box, bounding_box
+from autoseg.inference.ensemble import Ensemble
+from autoseg.inference.locating import contour_candidates, find_candidates
+from autoseg.labels import LabelSet
+from autoseg.plans import LOCATOR, Plan
+from autoseg.postprocessing.margins import label_map
+from autoseg.postprocessing.steps import Postprocessing, apply_postprocessing
+from autoseg.preprocessing.transform import Placement, to_scan
+
+FAINT_PROBABILITY = 0.1
+ROOM_VOXELS = 10
+"""Left around the findings, for the level set to move in."""
+
+NetworkImage = tuple[np.ndarray, Placement]
+
+
+@dataclass(frozen=True)
+class Findings:
+    """The part of a case in which any label is more than faintly likely."""
+
+    probabilities: np.ndarray
+    image: np.ndarray
+    placement: Placement
+
+    @classmethod
+    def within(cls, probabilities: np.ndarray, image: np.ndarray, placement: Placement) -> "Findings":
+        box = findings_box(probabilities)
+        return cls(probabilities[:, *box], image[:, *box], placement.cropped(box))
+
+    def margins(self, labels: LabelSet) -> np.ndarray:
+        rival = 1 - (self.probabilities if labels.regions else self.probabilities.sum(axis=0))
+        return self.probabilities - rival
+
+    def contour(self, postprocessing: Postprocessing, labels: LabelSet) -> tuple[np.ndarray, list[str]]:
+        """The label map on the scan's upright grid, and the flags that post-processing raised."""
+        margins, flags = apply_postprocessing(
+            postprocessing, self.margins(labels), self.image, self.placement.spacing_mm, labels
+        )
+        mask = np.zeros(self.placement.scan_shape, labels.dtype)
+        for slab, values in to_scan(margins, self.placement, outside=-1):
+            mask[slab] = label_map(values, labels)
+        return mask, flags
+
+
+def findings_box(probabilities: np.ndarray) -> Box:
+    return bounding_box(probabilities.max(axis=0) > FAINT_PROBABILITY, ROOM_VOXELS) or (slice(0, 0),) * 3
+
+
+@dataclass(frozen=True)
+class Predictor:
+    networks: Mapping[str, Sequence[nn.Module]]
+    """Each fold's network, under its name in `Plan.networks`."""
+    plan: Plan
+    labels: LabelSet
+    device: Device
+    mirror_axes: Sequence[int]
+
+    def __call__(
+        self, prepare: Callable[[Plan], NetworkImage], on_progress: Callable[[float], None] = lambda share: None
+    ) -> tuple[np.ndarray, np.ndarray, Placement]:
+        """Each label's probability, with the image and its placement. `prepare` gives the case at a plan's spacing."""
+        image, placement = prepare(self.plan)
+        fine = [network for name, folds in self.networks.items() if name != LOCATOR for network in folds]
+        ensemble = Ensemble(fine, self.plan, self.labels, self.device, self.mirror_axes)
+        if LOCATOR not in self.networks:
+            return ensemble(image, on_progress), image, placement
+        coarse_plan = self.plan.networks[LOCATOR]
+        coarse_image, coarse_placement = prepare(coarse_plan)
+        coarse = Ensemble(self.networks[LOCATOR], coarse_plan, self.labels, self.device)(coarse_image, on_progress)
+        candidates = find_candidates(coarse, coarse_placement, placement)
+        maps = contour_candidates(ensemble, image, candidates, self.plan.patch_size, len(self.labels.labels))
+        return maps, image, placement

@@ -1,0 +1,57 @@
+"""Averages the probabilities of several networks, and of their mirror images."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from autoseg.devices import Device
+from autoseg.inference.tiling import predict_tiled
+from autoseg.labels import LabelSet
+from autoseg.networks import build_network, freeze, label_probabilities
+from autoseg.plans import Plan
+
+TILE_VALUES = {"cpu": 2**25, "cuda": 2**27}
+"""The most values in a tile's widest tensor. It takes about 0.5 GB on the CPU and 2 GB on a GPU."""
+
+
+def load_network(weights: Mapping[str, Tensor], plan: Plan, labels: LabelSet, device: Device) -> nn.Module:
+    network = build_network(plan, labels)
+    network.load_state_dict(weights)
+    return freeze(network).to(device.place, device.precision)
+
+
+def mirrorings(axes: Sequence[int]) -> list[tuple[int, ...]]:
+    return [flipped for count in range(len(axes) + 1) for flipped in itertools.combinations(axes, count)]
+
+
+@dataclass(frozen=True)
+class Ensemble:
+    networks: Sequence[nn.Module]
+    plan: Plan
+    labels: LabelSet
+    device: Device
+    mirror_axes: Sequence[int] = ()
+
+    def __call__(self, image: np.ndarray, on_progress: Callable[[float], None] = lambda share: None) -> np.ndarray:
+        """A probability map for each label."""
+        first = self.plan.levels[0]
+        values_per_voxel = max(first.width * (1 + 2 * bool(first.layers)) / np.prod(first.stride), 4 * len(self.labels.labels))
+        most_voxels = int(TILE_VALUES[self.device.place.type] / values_per_voxel)
+        with torch.inference_mode():
+            return predict_tiled(self._tile, torch.tensor(image), self.plan, most_voxels, on_progress).numpy()
+
+    def _tile(self, tile: Tensor) -> Tensor:
+        """The mirror images are shared out among the networks, so that five folds cost 8 passes rather than 40."""
+        batch = tile[None].to(self.device.place, self.device.precision)
+        views, total = mirrorings(self.mirror_axes), torch.zeros((), device=self.device.place)
+        for index, network in enumerate(self.networks):
+            own_views = views[index % len(views) :: len(self.networks)]
+            for axes in own_views:
+                flipped = [axis + 2 for axis in axes]
+                logits = network(batch.flip(flipped).contiguous(memory_format=torch.channels_last_3d))
+                total = total + label_probabilities(logits, self.labels).flip(flipped) / len(own_views)
+        return (total[0] / len(self.networks)).cpu()

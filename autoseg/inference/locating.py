@@ -1,0 +1,56 @@
+"""Two stages: a coarse network finds the places worth a look, and the fine one contours only there."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from scipy import ndimage
+
+from autoseg.evaluation.metrics import find_lesions
+from autoseg.geometry import Box, grow_box
+from autoseg.preprocessing.resampling import Resampler, box_shape, within
+from autoseg.preprocessing.transform import Placement
+
+CANDIDATE_PROBABILITY = 0.3
+FINDING_PROBABILITY = 0.2
+
+
+def find_candidates(coarse_maps: np.ndarray, coarse: Placement, fine: Placement) -> list[Box]:
+    """The box of each coarse finding, in indices of the fine image."""
+    resampler = Resampler(coarse.shape, fine.shape)
+    boxes = []
+    for found in ndimage.find_objects(find_lesions(coarse_maps.max(axis=0) > CANDIDATE_PROBABILITY)[0]):
+        box = _relative(resampler.target_box(within(found, coarse.box)), fine.box)
+        box = grow_box(box, 0, box_shape(fine.box))
+        if min(box_shape(box)) > 0:
+            boxes.append(box)
+    return boxes
+
+
+def contour_candidates(
+    predict: Callable[[np.ndarray], np.ndarray],
+    image: np.ndarray,
+    candidates: Sequence[Box],
+    patch_size: Sequence[int],
+    label_count: int,
+) -> np.ndarray:
+    """The fine network's probabilities, kept for the findings that reach into a candidate's box."""
+    shape = image.shape[1:]
+    maps = np.zeros((label_count, *shape), np.float32)
+    for candidate in candidates:
+        view = tuple(map(_surrounding, candidate, patch_size, shape))
+        seen = predict(image[:, *view])
+        numbers, count = find_lesions(seen.max(axis=0) > FINDING_PROBABILITY)
+        unconfirmed = np.arange(count + 1) > 0
+        unconfirmed[numbers[_relative(candidate, view)]] = False
+        np.maximum(maps[:, *view], seen * ~unconfirmed[numbers], out=maps[:, *view])
+    return maps
+
+
+def _surrounding(side: slice, patch: int, size: int) -> slice:
+    length = min(max(side.stop - side.start + patch // 2, patch), size)
+    start = min(max((side.start + side.stop - length) // 2, 0), size - length)
+    return slice(start, start + length)
+
+
+def _relative(box: Box, outer: Box) -> Box:
+    return tuple(slice(side.start - o.start, side.stop - o.start) for side, o in zip(box, outer, strict=True))

@@ -1,0 +1,109 @@
+"""The model folder: model.json and a safetensors file for each network, with nothing else needed."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import Field
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from autoseg.devices import Device
+from autoseg.errors import InputError
+from autoseg.geometry import Grid
+from autoseg.inference.contouring import Findings, Predictor
+from autoseg.inference.ensemble import load_network
+from autoseg.inference.flags import LEARNED_NOTHING_DICE, Experience, input_flags
+from autoseg.labels import LabelSet
+from autoseg.plans import Architecture, Plan
+from autoseg.postprocessing.steps import Postprocessing
+from autoseg.preprocessing.transform import Placement, to_network, to_scan
+from autoseg.storage import Record, atomic_path, read_json, write_json
+
+RESTORE = "Copy the whole model folder again, or use the autoseg version that trained it."
+
+
+class Member(Record):
+    fold: Annotated[str, Field(pattern=r"^(\d+|all)$")]
+    network: Architecture | Literal["locator"]
+
+    @property
+    def file_name(self) -> str:
+        return f"fold_{self.fold}.{self.network}.safetensors"
+
+
+class ModelCard(Record):
+    format_version: Literal[1] = 1
+    channels: tuple[str, ...]
+    labels: LabelSet
+    members: tuple[Member, ...] = Field(min_length=1)
+    mirror_axes: tuple[Literal[0, 1, 2], ...]
+    postprocessing: Postprocessing
+    dice: float | None
+    """Out of fold, or on training patches if no case was held out."""
+    experience: Experience
+    plan: Plan
+    source_digest: str
+    """Stands for all that the model was built from, so that training knows when it is up to date."""
+
+    @property
+    def learned_nothing(self) -> bool:
+        return self.dice is not None and self.dice < LEARNED_NOTHING_DICE
+
+
+def save_model(folder: Path, card: ModelCard, weights: Callable[[Member], Mapping[str, Tensor]]) -> None:
+    """model.json goes first and comes last, so that a half-written folder is never taken for a model."""
+    for stale in (folder / "model.json", *folder.glob("fold_*.safetensors")):
+        stale.unlink(missing_ok=True)
+    for member in card.members:
+        with atomic_path(folder / member.file_name) as partial:
+            save_file(dict(weights(member)), partial)
+    write_json(folder / "model.json", card)
+
+
+@dataclass(frozen=True)
+class Prediction:
+    mask: np.ndarray
+    """In the user's label values, on the scan's upright grid."""
+    flags: list[str]
+    _maps: np.ndarray
+    _placement: Placement
+
+    def probabilities(self, label: int) -> np.ndarray:
+        """One label's probability on the scan's upright grid, before post-processing."""
+        values = np.zeros(self.mask.shape, np.float32)
+        for slab, maps in to_scan(self._maps[label : label + 1], self._placement, outside=0):
+            values[slab] = maps[0].clip(0, 1)
+        return values
+
+
+class Model:
+    def __init__(self, folder: Path, device: Device) -> None:
+        self.card = card = read_json(folder / "model.json", ModelCard, RESTORE)
+        networks = defaultdict(list)
+        for member in card.members:
+            path = folder / member.file_name
+            try:
+                network = load_network(load_file(path), card.plan.networks[member.network], card.labels, device)
+            except (OSError, SafetensorError, KeyError, RuntimeError):
+                raise InputError(f"{path} is missing, damaged or from another model. {RESTORE}") from None
+            networks[member.network].append(network)
+        self._predictor = Predictor(networks, card.plan, card.labels, device, card.mirror_axes)
+
+    def predict(
+        self, channels: tuple[np.ndarray, ...], grid: Grid, on_progress: Callable[[float], None] = lambda share: None
+    ) -> Prediction:
+        """Contour upright channels that lie on `grid`."""
+        card = self.card
+        maps, image, placement = self._predictor(lambda plan: to_network(channels, grid, plan), on_progress)
+        mask, flags = Findings.within(maps, image, placement).contour(card.postprocessing, card.labels)
+        flags += input_flags(channels, grid, card.channels, card.plan.normalisation, card.experience)
+        if not mask.any():
+            flags.append("nothing was found")
+        if card.learned_nothing:
+            flags.append("the model learned nothing")
+        return Prediction(mask, flags, maps, placement)

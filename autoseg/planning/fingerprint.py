@@ -1,0 +1,132 @@
+"""The facts about a dataset that the planner reads."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal
+
+import numpy as np
+
+from autoseg.geometry import AXES
+from autoseg.labels import LabelSet
+from autoseg.planning.measuring import CaseFacts, Triple
+from autoseg.planning.sides import find_sides
+from autoseg.preprocessing.intensity import looks_hounsfield
+from autoseg.storage import Record
+
+STRAY_SHARE = 0.01
+"""A part this much smaller than its case's largest lesion is a slip of the brush, and says nothing of lesion size."""
+
+
+class Spread(Record):
+    """The 10th, 50th and 90th percentile."""
+
+    low: float
+    median: float
+    high: float
+
+    @classmethod
+    def of(cls, values: Iterable[float]) -> "Spread":
+        low, median, high = (float(f"{value:.5g}") for value in np.percentile(list(values), (10, 50, 90)))
+        return cls(low=low, median=median, high=high)
+
+
+Spreads = tuple[Spread, Spread, Spread]
+
+
+class ChannelSummary(Record):
+    name: str
+    hounsfield: bool
+    darkest: Spread
+    brightest: Spread
+    foreground_mean: float
+    foreground_sd: float
+    labels_in_air: bool
+
+
+class LabelSummary(Record):
+    cases: int
+    volume_ml: Spread
+    lesion_ml: Spread
+    smallest_lesion_ml: float
+    extent_mm: Spreads
+    lesions_per_case: Spread
+    single_lesion: bool
+    image_share: Spread
+    sides: dict[str, str]
+    """The axes along which the label is tied to a side, each with the evidence."""
+
+
+class Fingerprint(Record):
+    format_version: Literal[1] = 1
+    axes: tuple[str, ...] = AXES
+    spacing_mm: Spreads
+    shape: Spreads
+    extent_mm: Spreads
+    body_mm: Spreads
+    channels: tuple[ChannelSummary, ...]
+    label_set: LabelSet
+    labels: dict[str, LabelSummary]
+    """By name. A declared label that no case has is left out."""
+    cases: dict[str, CaseFacts]
+
+    @property
+    def sided_axes(self) -> tuple[int, ...]:
+        return tuple(i for i, axis in enumerate(AXES) if any(axis in label.sides for label in self.labels.values()))
+
+
+def summarise(cases: Mapping[str, CaseFacts], channel_names: Sequence[str], labels: LabelSet) -> Fingerprint:
+    facts = list(cases.values())
+    return Fingerprint(
+        spacing_mm=_spreads(case.spacing_mm for case in facts),
+        shape=_spreads(case.shape for case in facts),
+        extent_mm=_spreads(np.multiply(case.shape, case.spacing_mm) for case in facts),
+        body_mm=_spreads(case.body_mm for case in facts),
+        channels=tuple(_summarise_channel(index, name, facts) for index, name in enumerate(channel_names)),
+        label_set=labels,
+        labels={
+            label.name: _summarise_label(index, labels, facts)
+            for index, label in enumerate(labels.labels)
+            if any(case.labels[index] for case in facts)
+        },
+        cases=dict(cases),
+    )
+
+
+def medians(spreads: Spreads) -> np.ndarray:
+    return np.array([spread.median for spread in spreads])
+
+
+def _spreads(triples: Iterable[Triple | np.ndarray]) -> Spreads:
+    first, second, third = map(Spread.of, zip(*triples, strict=True))
+    return first, second, third
+
+
+def _summarise_channel(index: int, name: str, cases: Sequence[CaseFacts]) -> ChannelSummary:
+    scans = [case.channels[index] for case in cases]
+    inside = np.array([(s.foreground_mean, s.foreground_sd) for s in scans if s.foreground_mean is not None], float)
+    means, deviations = inside.T
+    declared_ct = "ct" in name.lower().replace("_", " ").replace("-", " ").split()
+    return ChannelSummary(
+        name=name,
+        hounsfield=bool(np.mean([looks_hounsfield(scan.percentiles, declared_ct) for scan in scans]) >= 0.8),
+        darkest=Spread.of(scan.percentiles[0] for scan in scans),
+        brightest=Spread.of(scan.percentiles[-1] for scan in scans),
+        foreground_mean=float(f"{means.mean():.5g}"),
+        foreground_sd=float(f"{np.sqrt(means.var() + np.mean(deviations**2)):.5g}"),
+        labels_in_air=any(scan.labels_in_air for scan in scans),
+    )
+
+
+def _summarise_label(index: int, labels: LabelSet, cases: Sequence[CaseFacts]) -> LabelSummary:
+    found = [label for case in cases if (label := case.labels[index])]
+    lesions = [[ml for ml in label.lesion_ml if ml >= STRAY_SHARE * label.lesion_ml[0]] for label in found]
+    return LabelSummary(
+        cases=len(found),
+        volume_ml=Spread.of(label.volume_ml for label in found),
+        lesion_ml=Spread.of(ml for case in lesions for ml in case),
+        smallest_lesion_ml=min(map(min, lesions)),
+        extent_mm=_spreads(label.extent_mm for label in found),
+        lesions_per_case=Spread.of(label.lesion_count for label in found),
+        single_lesion=all(len(case) == 1 for case in lesions),
+        image_share=Spread.of(label.image_share for label in found),
+        sides=find_sides(index, labels, cases),
+    )

@@ -1,0 +1,61 @@
+"""How much of the patient a network sees, how finely, and through which levels."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from autoseg.plans import Level
+
+WIDTHS = (16, 32, 64, 96, 128, 160, 192)
+THICK_RATIO = 4
+"""Slices this much thicker than their pixels share too little with their neighbours for a 3D kernel."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    spacing: tuple[float, ...]
+    patch_size: tuple[int, ...]
+    levels: tuple[Level, ...]
+
+
+def spacing_at(native_mm: np.ndarray, least_mm: float) -> np.ndarray:
+    """No finer than `least_mm`, except that an axis which is nearly there is not resampled."""
+    return np.where(native_mm * 1.15 >= least_mm, native_mm, least_mm)
+
+
+def fit_spacing(native_mm: np.ndarray, context_mm: np.ndarray, voxels: float, coarsest_mm: float) -> np.ndarray:
+    """The finest spacing at which `voxels` cover the context, but no coarser than `coarsest_mm`."""
+    least = float(native_mm.min())
+    while np.maximum(context_mm / spacing_at(native_mm, least), 1).prod() > voxels and least * 1.03 <= coarsest_mm:
+        least *= 1.03
+    return spacing_at(native_mm, float(f"{least:.2g}"))
+
+
+def fit_patch(spacing: np.ndarray, scan_mm: np.ndarray, voxels: float) -> np.ndarray:
+    """A cube in millimetres, cut to the scan's size, of about `voxels` voxels."""
+    scan = np.maximum(scan_mm / spacing, 1)
+    side_mm = float(scan_mm.max())
+    while (patch := np.clip(side_mm / spacing, 1, scan)).prod() > voxels:
+        side_mm /= 1.02
+    return patch
+
+
+def lay_out(spacing: np.ndarray, patch: np.ndarray, width: float, layers: int, subvoxel: bool) -> Layout:
+    """Levels whose kernels and pooling follow the spacing: an axis waits until the finer ones have caught up."""
+    size, step = patch.astype(float), spacing.astype(float)
+    levels: list[Level] = []
+    stride = np.ones(3, int)
+    for index, base_width in enumerate(WIDTHS):
+        if index:
+            divisible = size >= 7
+            if divisible.sum() < 2 and index > 1:
+                break
+            stride = np.where(divisible & (step < 1.9 * step[divisible].min(initial=np.inf)), 2, 1)
+            size, step = size / stride, step * stride
+        kernel = np.where((patch >= 1.5) & (step < 2.5 * step[patch >= 1.5].min(initial=np.inf)), 3, 1)
+        maps = 16 * max(round(base_width * width / 16), 1)
+        levels.append(Level(stride=stride.tolist(), kernel=kernel.tolist(), width=maps, layers=layers if index else 0))
+    total_stride = np.prod([level.stride for level in levels], axis=0)
+    patch_size = np.maximum(np.rint(patch / total_stride), 1).astype(int) * total_stride
+    kept = levels[1:] if subvoxel and len(levels) > 2 else levels
+    return Layout(tuple(float(f"{mm:.5g}") for mm in spacing), tuple(patch_size.tolist()), tuple(kept))

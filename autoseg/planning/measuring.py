@@ -1,0 +1,120 @@
+"""The facts about one case that the fingerprint is made of."""
+
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import ndimage
+
+from autoseg.evaluation.metrics import find_lesions
+from autoseg.geometry import Grid, bounding_box
+from autoseg.labels import LabelSet
+from autoseg.preprocessing.intensity import cleaner, percentiles, thinned
+from autoseg.preprocessing.transform import TISSUE_HU
+from autoseg.storage import Record
+
+Triple = tuple[float, float, float]
+MOST_LESIONS_LISTED = 50
+
+
+class ChannelFacts(Record):
+    percentiles: tuple[float, ...]
+    """At `intensity.PERCENTILES`, without padding."""
+    foreground_mean: float | None
+    foreground_sd: float | None
+    labels_in_air: bool
+    """Read as CT, whether any label lies outside the box around the tissue."""
+
+
+class LabelInCase(Record):
+    volume_ml: float
+    image_share: float
+    lesion_count: int
+    lesion_ml: tuple[float, ...]
+    """The largest lesions, largest first."""
+    extent_mm: Triple
+    """Of the largest lesion."""
+    offset_mm: Triple
+    """Of the label's centre from the body's."""
+
+
+class CaseFacts(Record):
+    shape: tuple[int, int, int]
+    spacing_mm: Triple
+    body_mm: Triple
+    """The extent of what is not air, or of the whole scan if it has none."""
+    voxel_digest: str
+    channels: tuple[ChannelFacts, ...]
+    labels: tuple[LabelInCase | None, ...]
+    """None where the case lacks the label."""
+
+
+def measure_case(channels: Sequence[np.ndarray], label_map: np.ndarray, grid: Grid, labels: LabelSet) -> CaseFacts:
+    spacing, shape = np.array(grid.spacing_mm), np.array(grid.shape)
+    samples = [cleaner(channel)(thinned(channel)) for channel in channels]
+    voxels_per_sample = shape / samples[0].shape
+    low, high = np.percentile(samples[0], (1, 99))
+    body = samples[0] >= low + 0.1 * (high - low)
+    body_centre = (np.array(ndimage.center_of_mass(body)) + 0.5) * voxels_per_sample
+
+    def tissue_span(sample: np.ndarray) -> np.ndarray:
+        box = bounding_box(sample > TISSUE_HU, 1) or tuple(slice(0, size) for size in sample.shape)
+        return np.array([(side.start, side.stop) for side in box]).T * voxels_per_sample
+
+    labelled = label_map != 0
+    if labels.ignore_value is not None:
+        labelled &= label_map != labels.ignore_value
+    box = bounding_box(labelled) or (slice(0, 0),) * 3
+    corner, far_corner = np.array([(side.start, side.stop) for side in box]).T
+    channel_facts = []
+    for channel, sample in zip(channels, samples, strict=True):
+        inside = cleaner(channel)(channel[box][labelled[box]])
+        start, stop = tissue_span(sample)
+        channel_facts.append(
+            ChannelFacts(
+                percentiles=percentiles(channel),
+                foreground_mean=inside.mean(dtype=float) if inside.size else None,
+                foreground_sd=inside.std(dtype=float) if inside.size else None,
+                labels_in_air=bool(inside.size and ((corner < start - 1e-6) | (far_corner > stop + 1e-6)).any()),
+            )
+        )
+    return CaseFacts(
+        shape=grid.shape,
+        spacing_mm=_rounded(spacing),
+        body_mm=_rounded(np.diff(tissue_span(samples[0]), axis=0)[0] * spacing),
+        voxel_digest=_voxel_digest(channels[0]),
+        channels=tuple(channel_facts),
+        labels=tuple(_measure_label(label.mask(label_map[box]), corner - body_centre, grid) for label in labels.labels),
+    )
+
+
+def _measure_label(mask: np.ndarray, corner_from_body: np.ndarray, grid: Grid) -> LabelInCase | None:
+    box = bounding_box(mask)
+    if box is None:
+        return None
+    mask = mask[box]
+    numbers, count = find_lesions(mask)
+    voxels = np.bincount(numbers[mask])[1:]
+    largest = ndimage.find_objects(numbers)[voxels.argmax()]
+    profiles = [mask.sum(axis=others) for others in ((1, 2), (0, 2), (0, 1))]
+    centre = [side.start + 0.5 + np.average(np.arange(len(p)), weights=p) for side, p in zip(box, profiles, strict=True)]
+    return LabelInCase(
+        volume_ml=float(f"{voxels.sum() * grid.voxel_ml:.5g}"),
+        image_share=float(f"{voxels.sum() / np.prod(grid.shape):.3g}"),
+        lesion_count=count,
+        lesion_ml=_rounded(np.sort(voxels)[::-1][:MOST_LESIONS_LISTED] * grid.voxel_ml),
+        extent_mm=_rounded(np.multiply([side.stop - side.start for side in largest], grid.spacing_mm)),
+        offset_mm=_rounded((corner_from_body + centre) * grid.spacing_mm),
+    )
+
+
+def _voxel_digest(channel: np.ndarray) -> str:
+    """The same for the same scan, whichever format, type or axis order it was stored in."""
+    digest = hashlib.sha256(str(channel.shape).encode())
+    for plane in channel:
+        digest.update(np.ascontiguousarray(plane, np.float32).data)
+    return digest.hexdigest()[:24]
+
+
+def _rounded(values: np.ndarray) -> tuple[float, ...]:
+    return tuple(float(f"{value:.5g}") for value in values)

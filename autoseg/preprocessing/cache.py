@@ -1,0 +1,81 @@
+"""Cases on the network's grid, stored as arrays that training maps into memory."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+from autoseg.labels import LabelSet
+from autoseg.preprocessing.transform import Placement
+from autoseg.storage import atomic_path
+
+ANCHORS_PER_LABEL = 256
+
+
+def membership(labels: LabelSet) -> np.ndarray:
+    """A row for each of `labels.values`: whether it counts as each label, and last whether it is scored at all."""
+    rows = [[*(v in label.members for label in labels.labels), v != labels.ignore_value] for v in labels.values]
+    return np.array(rows, np.float32)
+
+
+def fractions(classes: np.ndarray, labels: LabelSet) -> np.ndarray:
+    """The share of each voxel in each label, and last the share that is scored, from `label_to_network`'s bytes."""
+    table, second_share = membership(labels).T, classes[2] / np.float32(255)
+    return table.take(classes[0], axis=1) * (1 - second_share) + table.take(classes[1], axis=1) * second_share
+
+
+@dataclass(frozen=True)
+class CachedCase:
+    folder: Path
+
+    @property
+    def exists(self) -> bool:
+        return all((self.folder / name).exists() for name in ("image.npy", "classes.npy", "facts.safetensors"))
+
+    @property
+    def image(self) -> np.ndarray:
+        return np.load(self.folder / "image.npy", mmap_mode="r")
+
+    @property
+    def classes(self) -> np.ndarray:
+        return np.load(self.folder / "classes.npy", mmap_mode="r")
+
+    @cached_property
+    def _facts(self) -> dict[str, np.ndarray]:
+        return load_file(self.folder / "facts.safetensors")
+
+    @cached_property
+    def placement(self) -> Placement:
+        scan_shape, shape, start, stop = map(tuple, self._facts["placement"].tolist())
+        return Placement(scan_shape, shape, tuple(map(slice, start, stop)), tuple(self._facts["spacing_mm"].tolist()))
+
+    @cached_property
+    def anchors(self) -> dict[int, np.ndarray]:
+        """Voxel indices inside each label that the case has, for patches to be placed on."""
+        return {int(name): points for name, points in self._facts.items() if name.isdigit()}
+
+    @property
+    def label_voxels(self) -> np.ndarray:
+        return self._facts["label_voxels"]
+
+    def write(self, image: np.ndarray, classes: np.ndarray, placement: Placement, labels: LabelSet) -> None:
+        corners = [[side.start for side in placement.box], [side.stop for side in placement.box]]
+        labelled = np.flatnonzero(classes[0] | classes[1])
+        shares = fractions(classes.reshape(3, -1)[:, labelled], labels)[:-1]
+        facts = {
+            "placement": np.array([placement.scan_shape, placement.shape, *corners]),
+            "spacing_mm": np.array(placement.spacing_mm),
+            "label_voxels": shares.sum(axis=1, dtype=np.float64),
+        }
+        for index, share in enumerate(shares):
+            if share.any():
+                inside = labelled[share >= share.max() / 2]
+                picked = np.random.default_rng(0).choice(inside, min(inside.size, ANCHORS_PER_LABEL), replace=False)
+                facts[str(index)] = np.stack(np.unravel_index(picked, classes.shape[1:]), axis=1).astype(np.int32)
+        for name, array in (("image.npy", image), ("classes.npy", classes)):
+            with atomic_path(self.folder / name) as partial:
+                np.save(partial, array)
+        with atomic_path(self.folder / "facts.safetensors") as partial:
+            save_file(facts, partial)

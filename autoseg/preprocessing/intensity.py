@@ -1,0 +1,60 @@
+"""Voxel values: what is padding, what is Hounsfield units, and normalisation."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from autoseg.plans import Normalisation
+
+AIR_HU = -1024
+PERCENTILES = (0.5, 5, 25, 50, 75, 95, 99.5)
+
+
+def thinned(data: np.ndarray, voxels: int = 100_000) -> np.ndarray:
+    """A regular sample of about `voxels` voxels. Odd steps do not lock onto interleaved slices."""
+    step = int((data.size / voxels) ** (1 / 3)) | 1
+    return data[tuple(slice(min(step, size) // 2, None, step) for size in data.shape)]
+
+
+def cleaner(data: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """A function that gives the scan's lowest real value to padding and to voxels that are not finite.
+
+    Padding is a value below air with nothing near it, such as -3024 or -32768.
+    """
+    sample = thinned(data).astype(np.float32)
+    sample = sample[np.isfinite(sample)]
+    lowest = float(sample.min()) if sample.size else 0.0
+    real = sample[sample > lowest]
+    floor = -np.inf
+    if lowest < AIR_HU - 100 and real.size and real.min() - lowest > 400:
+        lowest = floor = float(real.min())
+
+    def clean(values: np.ndarray) -> np.ndarray:
+        floats = np.maximum(values, floor, dtype=np.float32)
+        if values.dtype.kind == "f" and not np.isfinite(values).all():
+            floats[~np.isfinite(values)] = lowest
+        return floats
+
+    return clean
+
+
+def percentiles(data: np.ndarray) -> tuple[float, ...]:
+    return tuple(np.percentile(cleaner(data)(thinned(data)), PERCENTILES).tolist())
+
+
+def normalise(values: np.ndarray, rule: Normalisation) -> np.ndarray:
+    centre, scale = rule.centre, rule.scale
+    if rule.scheme == "zscore":
+        centre, scale = float(values.mean(dtype=np.float64)), float(values.std(dtype=np.float64))
+        # Resampling leaves rounding noise on a constant image, which must not be blown up.
+        scale = scale if scale > 1e-5 * abs(centre) else np.inf
+    scaled = (values - np.float32(centre)) / np.float32(scale)
+    return np.arcsinh(scaled) if rule.compress else scaled.clip(-1000, 1000)
+
+
+def looks_hounsfield(levels: Sequence[float], declared_ct: bool) -> bool:
+    """From a scan's `percentiles`. A scan said to be CT may be a crop with no air, but it will hold some fat."""
+    darkest, brightest = levels[0], levels[-1]
+    if declared_ct:
+        return 2 * AIR_HU < darkest < -20 and brightest < 10_000
+    return 1.1 * AIR_HU < darkest < -850 and -200 < brightest < 4000

@@ -1,0 +1,97 @@
+"""The one transform from a scan to the network's grid and back, for training, validation and prediction alike."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from autoseg.geometry import Box, Grid, bounding_box
+from autoseg.labels import LabelSet
+from autoseg.plans import Normalisation, Plan
+from autoseg.preprocessing.intensity import AIR_HU, cleaner, normalise
+from autoseg.preprocessing.resampling import Resampler, box_shape, slabs, whole, within
+
+TISSUE_HU = -700
+AIR_MARGIN_VOXELS = 4
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where the network's array lies: in `box` of a grid of `shape` that covers the same extent as the scan."""
+
+    scan_shape: tuple[int, ...]
+    shape: tuple[int, ...]
+    box: Box
+    spacing_mm: tuple[float, ...]
+
+    def cropped(self, box: Box) -> "Placement":
+        return Placement(self.scan_shape, self.shape, within(box, self.box), self.spacing_mm)
+
+
+def to_network(channels: Sequence[np.ndarray], grid: Grid, plan: Plan) -> tuple[np.ndarray, Placement]:
+    """Upright channels as one normalised float16 array at the plan's spacing."""
+    extent_mm = np.multiply(grid.shape, grid.spacing_mm)
+    # The small addition keeps header rounding from deciding a size that ends in one half.
+    shape = tuple(np.maximum(np.floor(extent_mm / plan.spacing + 0.503), 1).astype(int).tolist())
+    resample, box = Resampler(grid.shape, shape), whole(shape)
+    arrays = [resample(_reader(*pair), box) for pair in zip(channels, plan.normalisation, strict=True)]
+    tissue = [a > TISSUE_HU for a, rule in zip(arrays, plan.normalisation, strict=True) if rule.scheme == "hounsfield"]
+    if plan.skip_air and tissue:
+        box = bounding_box(tissue[0], AIR_MARGIN_VOXELS) or box
+    image = np.empty((len(arrays), *box_shape(box)), np.float16)
+    for target, array, rule in zip(image, arrays, plan.normalisation, strict=True):
+        target[:] = normalise(array[box], rule)
+    return image, Placement(grid.shape, shape, box, tuple((extent_mm / shape).tolist()))
+
+
+def _reader(channel: np.ndarray, rule: Normalisation) -> Callable[[Box], np.ndarray]:
+    clean = cleaner(channel)
+    if rule.scheme == "hounsfield":
+        return lambda box: np.maximum(clean(channel[box]), AIR_HU)
+    return lambda box: clean(channel[box])
+
+
+def label_to_network(label_map: np.ndarray, labels: LabelSet, placement: Placement) -> np.ndarray:
+    """Three bytes a voxel: its two commonest classes, as indices into `labels.values`, and the second's share of 255.
+
+    Fractions keep the boundary's place within a coarse voxel, at a size that does not grow with the label count.
+    """
+    resample = Resampler(placement.scan_shape, placement.shape)
+    classes = np.zeros((2, *placement.shape), np.uint8)
+    shares = np.zeros((2, *placement.shape), np.float32)
+    shares[0] = 1
+    for index, value in enumerate(labels.values):
+        mask = label_map == value
+        source_box = bounding_box(label_map != 0 if value == 0 else mask)
+        if source_box is None:
+            continue
+        box = resample.target_box(source_box)
+        share = resample(mask.__getitem__, box)
+        top_class, top_share = classes[:, *box], shares[:, *box]
+        if value == 0:
+            top_share[0] = share
+            continue
+        first, second = share > top_share[0], share > top_share[1]
+        for top, new in ((top_class, index), (top_share, share)):
+            top[1] = np.where(first, top[0], np.where(second, new, top[1]))
+            top[0] = np.where(first, new, top[0])
+    kept = shares[:, *placement.box]
+    second_share = np.rint(255 * kept[1] / (kept[0] + kept[1])).astype(np.uint8)
+    return np.concatenate([classes[:, *placement.box], second_share[None]])
+
+
+def to_scan(maps: np.ndarray, placement: Placement, outside: float) -> Iterator[tuple[Box, np.ndarray]]:
+    """Maps on the placement's box, interpolated to the scan's grid slab by slab, where the box has a share."""
+    if maps.size == 0:
+        return
+    resample = Resampler(placement.shape, placement.scan_shape)
+
+    def read(values: np.ndarray, box: Box) -> np.ndarray:
+        sides = list(zip(box, placement.box, strict=True))
+        wanted = [np.arange(side.start, side.stop) - held.start for side, held in sides]
+        inside = tuple(slice(max(indices[0], 0), max(indices[-1] + 1, 0)) for indices in wanted)
+        padding = [((w < 0).sum(), (w >= size).sum()) for w, size in zip(wanted, values.shape, strict=True)]
+        return np.pad(values[inside], padding, constant_values=outside)
+
+    for slab in slabs(resample.target_box(placement.box)):
+        yield slab, np.stack([resample(lambda box, values=values: read(values, box), slab) for values in maps])  # type: ignore[misc]

@@ -1,0 +1,101 @@
+"""Cuts the region that each patch needs out of its case."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import TypedDict
+
+import numpy as np
+import torch
+from batchgenerators.dataloading.data_loader import SlimDataLoaderBase
+from torch import Tensor
+
+from autoseg.devices import Device
+from autoseg.preprocessing.cache import CachedCase
+from autoseg.training.sampling import PatchSampler
+
+OPEN_CASES = 200
+"""Each mapped array holds a file open, and some systems allow a process only a thousand."""
+SMALL_CASE_BYTES = 2**20
+MEMORY_BYTES = 2**29
+
+
+class Crops(TypedDict):
+    image: Tensor
+    classes: Tensor
+    """`label_to_network`'s bytes, with the class indices raised by one so that zero means outside the scan."""
+    maps: Tensor
+    """For each patch, the 3 x 4 matrix from its normalised coordinates to the crop's, as `grid_sample` wants."""
+    tones: Tensor
+    noise_seed: int
+
+
+class CaseStore:
+    """Cached cases as tensors: on the GPU while they fit in a quarter of it, and otherwise mapped from disk."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._held: dict[CachedCase, tuple[Tensor, Tensor]] = {}
+        self._room = torch.cuda.mem_get_info()[0] // 4 if device.is_cuda else MEMORY_BYTES
+        self._open = 0
+
+    def __call__(self, case: CachedCase) -> tuple[Tensor, Tensor]:
+        if case in self._held:
+            return self._held[case]
+        with warnings.catch_warnings(action="ignore"):  # torch warns of read-only arrays; these are only read.
+            image, classes = torch.from_numpy(case.image), torch.from_numpy(case.classes)
+        size = image.nbytes + classes.nbytes
+        if size <= self._room and (self._device.is_cuda or size < SMALL_CASE_BYTES):
+            self._room -= size
+            self._held[case] = image.to(self._device.place, copy=True), classes.to(self._device.place, copy=True)
+        elif self._open < OPEN_CASES:
+            self._open += 1
+            self._held[case] = image, classes
+        return self._held.get(case, (image, classes))
+
+
+class PatchLoader(SlimDataLoaderBase):
+    """Yields the crops of one step after another, from `step` on."""
+
+    def __init__(
+        self,
+        sampler: PatchSampler,
+        read: Callable[[CachedCase], tuple[Tensor, Tensor]],
+        place: torch.device,
+        step: int = 0,
+    ) -> None:
+        super().__init__(sampler.cases, sampler.plan.batch_size, number_of_threads_in_multithreaded=1)
+        self._sampler, self._read, self._place, self.step = sampler, read, place, step
+        # A CUDA graph replays fixed shapes, so there every crop is as large as any may need to be.
+        self._least_size = np.ones(3, int)
+        if place.type == "cuda":
+            self._least_size = np.minimum(np.ceil(sampler.largest_reach()).astype(int) + 3, sampler.shapes.max(axis=0))
+
+    def generate_train_batch(self) -> Crops:
+        draw = self._sampler.draw(self.step)
+        self.step += 1
+        patch, shapes = np.array(self._sampler.plan.patch_size), self._sampler.shapes[draw.cases]
+        reach = np.abs(draw.matrices) @ ((patch - 1) / 2)
+        starts = np.floor(draw.centres - reach).astype(int).clip(0, shapes - 1)
+        stops = (np.ceil(draw.centres + reach).astype(int) + 1).clip(starts + 1, shapes)
+        size = np.maximum((stops - starts).max(axis=0), self._least_size)
+
+        channels = len(self._sampler.plan.normalisation)
+        image = torch.zeros((self.batch_size, channels, *size), dtype=torch.float16, device=self._place)
+        classes = torch.zeros((self.batch_size, 3, *size), dtype=torch.uint8, device=self._place)
+        for sample, (case, start, stop) in enumerate(zip(draw.cases, starts.tolist(), stops.tolist(), strict=True)):
+            source = (slice(None), *map(slice, start, stop))
+            target = (sample, slice(None), *(slice(b - a) for a, b in zip(start, stop, strict=True)))
+            for crops, array in zip((image, classes), self._read(self._data[case]), strict=True):
+                crops[target].copy_(array[source], non_blocking=True)
+            classes[target][:2] += 1
+
+        linear = draw.matrices * patch / size[:, None]
+        shift = (2 * (draw.centres - starts) + 1) / size - 1
+        # grid_sample lists the last axis first.
+        maps = np.concatenate([linear[:, ::-1, ::-1], shift[:, ::-1, None]], axis=2)
+        return Crops(
+            image=image, classes=classes, maps=self._sent(maps), tones=self._sent(draw.tones), noise_seed=draw.noise_seed
+        )
+
+    def _sent(self, values: Sequence | np.ndarray) -> Tensor:
+        return torch.from_numpy(np.asarray(values, np.float32)).to(self._place, non_blocking=True)

@@ -1,0 +1,112 @@
+"""Which patches a step sees. Each batch is a pure function of the seed, the fold and the step."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from autoseg.plans import Plan
+from autoseg.preprocessing.cache import CachedCase
+from autoseg.preprocessing.resampling import box_shape
+
+
+@dataclass(frozen=True)
+class Draw:
+    """A batch's patches. The voxel at `offset` from a patch's middle lies at `centre + matrix @ offset` in its case."""
+
+    cases: list[int]
+    centres: np.ndarray
+    matrices: np.ndarray
+    tones: np.ndarray
+    """Gain, offset and noise level, for each patch and channel."""
+    noise_seed: int
+
+
+class PatchSampler:
+    def __init__(self, cases: Sequence[CachedCase], plan: Plan, stream: Sequence[int], augment: bool = True) -> None:
+        self.cases, self.plan, self._stream, self._augment = cases, plan, (plan.seed, *stream), augment
+        self.shapes = np.array([box_shape(case.placement.box) for case in cases])
+        present = sorted({label for case in cases for label in case.anchors})
+        self._holders = [(label, [i for i, case in enumerate(cases) if label in case.anchors]) for label in present]
+
+    def draw(self, step: int) -> Draw:
+        random = np.random.default_rng((*self._stream, step))
+        plan, count = self.plan, self.plan.batch_size
+        patch = np.array(plan.patch_size)
+        cases = random.integers(len(self.cases), size=count)
+        anchors = random.random((count, 3)) * self.shapes[cases]
+        # Stratified, so that a small batch gets its share of foreground at every step rather than on average.
+        on_foreground = (np.arange(count) + random.random()) / count < plan.foreground_share
+        for sample in np.flatnonzero(on_foreground) if self._holders else ():
+            # The label is drawn before the case, which oversamples labels that few cases have.
+            label, holders = self._holders[random.integers(len(self._holders))]
+            cases[sample] = holders[random.integers(len(holders))]
+            points = self.cases[cases[sample]].anchors[label]
+            anchors[sample] = points[random.integers(len(points))] + 0.5 + random.uniform(-0.3, 0.3, 3) * patch
+
+        # A patch stays near its case, but may overhang a little, as it does at prediction.
+        shapes = self.shapes[cases]
+        middles = shapes / 2
+        freedom = np.abs(shapes - patch) / 2 + patch * OVERHANG
+        centres = np.where(
+            shapes > patch,
+            anchors.clip(middles - freedom, middles + freedom),
+            middles + random.uniform(-1, 1, (count, 3)) * freedom,
+        )
+        # Whole-voxel corners keep a patch that is not turned free of interpolation blur.
+        centres = np.rint(centres - patch / 2) + (patch - 1) / 2
+
+        matrices = np.tile(np.eye(3), (count, 1, 1))
+        tones = np.zeros((count, 3, len(plan.normalisation)))
+        tones[:, 0] = 1
+        if self._augment:
+            matrices, tones = self._matrices(random), self._tones(random)
+        return Draw(cases.tolist(), centres, matrices, tones, int(random.integers(2**62)))
+
+    def _matrices(self, random: np.random.Generator) -> np.ndarray:
+        plan, count, strength = self.plan, self.plan.batch_size, self.plan.augmentation
+        active = random.random((count, 1)) < strength.spatial_share
+        angles = np.radians(strength.rotation_degrees) * random.uniform(-1, 1, (count, 3)) * active
+        zooms = strength.zoom ** random.uniform(-1, 1, (count, 1)) * strength.stretch ** random.uniform(-1, 1, (count, 3))
+        # Slices that are never tilted are thick, and interpolating between them would smear the label.
+        if not any(strength.rotation_degrees[1:]):
+            zooms[:, 0] = 1
+        signs = np.ones((count, 3))
+        signs[:, plan.mirror_axes] = random.choice((-1, 1), (count, len(plan.mirror_axes)))
+        spacing = np.array(plan.spacing)
+        return _rotations(angles) * (np.where(active, zooms, 1) * signs * spacing)[:, None] / spacing[:, None]
+
+    def _tones(self, random: np.random.Generator) -> np.ndarray:
+        strength, size = self.plan.augmentation, (self.plan.batch_size, len(self.plan.normalisation))
+        gain = strength.gain ** random.uniform(-1, 1, size)
+        noise = strength.noise * random.uniform(-1, 1, size).clip(min=0)
+        return np.stack([gain, strength.offset * random.uniform(-1, 1, size), noise], axis=1)
+
+    def largest_reach(self) -> np.ndarray:
+        """The size, in voxels, that no patch's bounding box exceeds."""
+        strength, spacing = self.plan.augmentation, np.array(self.plan.spacing)
+        patch_mm = np.array(self.plan.patch_size) * spacing * strength.zoom * strength.stretch
+        bound = np.eye(3)
+        for axis, degrees in enumerate(strength.rotation_degrees):
+            turn, (first, second) = np.eye(3), _plane(axis)
+            turn[first, second] = turn[second, first] = math.sin(math.radians(min(degrees, 90)))
+            bound = bound @ turn
+        return np.minimum(bound @ patch_mm, np.linalg.norm(patch_mm)) / spacing
+
+
+OVERHANG = 0.08
+
+
+def _plane(axis: int) -> tuple[int, int]:
+    return (axis + 1) % 3, (axis + 2) % 3
+
+
+def _rotations(angles: np.ndarray) -> np.ndarray:
+    turns = np.tile(np.eye(3), (3, len(angles), 1, 1))
+    for axis, turn in enumerate(turns):
+        first, second = _plane(axis)
+        turn[:, first, first] = turn[:, second, second] = np.cos(angles[:, axis])
+        turn[:, second, first] = np.sin(angles[:, axis])
+        turn[:, first, second] = -turn[:, second, first]
+    return turns[0] @ turns[1] @ turns[2]

@@ -1,0 +1,103 @@
+"""Runs several trainers side by side on one device."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from autoseg.devices import Device, keep_freed_memory, torch_threads
+from autoseg.progress import Progress
+from autoseg.training.checkpoints import Checkpoint
+from autoseg.training.loader import CaseStore
+from autoseg.training.trainer import Job, Trainer
+
+CHECKPOINT_SECONDS = 30
+CPU_TURN_SECONDS = 0.5
+MOST_AT_ONCE = 16
+
+
+def groups(jobs: Sequence[Job], device: Device) -> Iterator[list[Trainer]]:
+    """The jobs' trainers, in groups that the device can hold together."""
+    keep_freed_memory()
+    store, group = CaseStore(device), list[Trainer]()
+    for job in jobs:
+        group.append(Trainer(job, device, store))
+        if len(group) == MOST_AT_ONCE or (device.is_cuda and not _gpu_holds_another(len(group))):
+            yield group
+            group.clear()
+    if group:
+        yield group
+
+
+def _gpu_holds_another(held: int) -> bool:
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    used = torch.cuda.memory_reserved()
+    allowed = min(free + used, total * torch.cuda.get_per_process_memory_fraction())
+    return used + 2 * used / held < 0.7 * allowed
+
+
+def take_turns(
+    trainers: Sequence[Trainer], device: Device, lanes: tuple[int, int], after_step: Callable[[Trainer], bool]
+) -> None:
+    """Advance each trainer until it finishes or `after_step` returns False.
+
+    Short turns keep all lanes busy to the end, whatever the number of trainers.
+    """
+    workers, threads = lanes
+    waiting, stop = deque(trainers), threading.Event()
+    turn_seconds = 0 if device.is_cuda else CPU_TURN_SECONDS
+
+    def work() -> None:
+        try:
+            while not stop.is_set():
+                try:
+                    trainer = waiting.popleft()
+                except IndexError:
+                    return
+                turn_ends = time.monotonic() + turn_seconds
+                while not trainer.finished:
+                    trainer.advance()
+                    if not after_step(trainer):
+                        break
+                    if time.monotonic() >= turn_ends:
+                        waiting.append(trainer)
+                        break
+        except BaseException:
+            stop.set()
+            raise
+
+    with torch_threads(threads), ThreadPoolExecutor(workers) as pool:
+        try:
+            for lane in [pool.submit(work) for _ in range(workers)]:
+                lane.result()
+        finally:
+            stop.set()
+
+
+def train_jobs(jobs: Sequence[tuple[Job, Checkpoint]], device: Device) -> None:
+    """Finish every job, going on from its checkpoint."""
+    # Set from all the jobs, done or not: the thread count changes rounding, and a resumed run must not.
+    lanes = device.lanes(len(jobs))
+    done = [status.step if (status := checkpoint.status()) else 0 for _, checkpoint in jobs]
+    pending = [job for (job, _), step in zip(jobs, done, strict=True) if step < job.plan.steps]
+    checkpoints = {id(job): checkpoint for job, checkpoint in jobs}
+    saved_at: dict[int, float] = {}
+
+    def after_step(trainer: Trainer) -> bool:
+        key, now = id(trainer.job), time.monotonic()
+        if trainer.finished or now - saved_at.setdefault(key, now) > CHECKPOINT_SECONDS:
+            checkpoints[key].save(trainer)
+            saved_at[key] = now
+        last = trainer.history[-1] if trainer.history else None
+        progress.advance(1, f"loss {last.training_loss:.3f}, validation {last.validation_loss:.3f}" if last else "")
+        return True
+
+    with Progress("Training", sum(job.plan.steps for job, _ in jobs) - sum(done)) as progress:
+        for trainers in groups(pending, device):
+            for index in range(len(trainers)):
+                checkpoints[id(trainers[index].job)].resume(trainers[index])
+            take_turns(trainers, device, lanes, after_step)

@@ -36,7 +36,8 @@ class Scan:
 
 def read_scan(case: Case, channel_count: int) -> Scan:
     stored: list[tuple[Path, Volume]] = []
-    headers, faults = [], []
+    headers: list[ImageHeader] = []
+    faults: list[str] = []
     for path in case.images:
         try:
             volumes, header = read_image(path)
@@ -62,7 +63,7 @@ def _onto_first(path: Path, stored: Volume, first_path: Path, first_stored: Grid
     if channel.grid.matches(grid):
         return channel.data
     both = f"{path} ({regrid.describe(stored.grid)}) and {first_path.name} ({regrid.describe(first_stored)})"
-    lost = regrid.header_lost(stored.grid, first_stored) or regrid.header_lost(first_stored, stored.grid)
+    lost = regrid.header_lost(stored.grid, first_stored) or regrid.reference_lost(stored.grid, first_stored)
     if lost and not regrid.same_voxels(channel.grid, grid):
         raise InputError(f"{both} differ, and one seems to have lost its position. Export it with its true header.")
     share = regrid.overlap(channel.grid, grid)

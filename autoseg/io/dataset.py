@@ -79,8 +79,9 @@ def find_test_cases(dataset: Dataset) -> list[Case]:
         return []
     faults: list[str] = []
     references = folders.by_stem(folders.list_images(labels), faults) if labels.is_dir() else {}
-    # Where the training ids or the labels take whole file names as ids, so does X_0000 beside X_0001 here.
-    whole_names = any(folders.stem_of(path) in references for path in folders.list_images(images)) or all(
+    # X_0000 is a whole id where a label has that name, or where the training ids are of that form.
+    stems = {folders.stem_of(path) for path in folders.list_images(images)}
+    whole_names = any(name.endswith("_0000") for name in stems & set(references)) or all(
         folders.stem_of(case.images[0]) == case.id and folders.split_channel(case.id) for case in dataset.cases
     )
     cases = find_cases(images, len(dataset.channels), separate=whole_names or None)

@@ -1,5 +1,6 @@
 """dataset.json, in nnU-Net v2's form or the Decathlon's."""
 
+import difflib
 import json
 from collections import Counter
 from typing import Annotated, Any, Self
@@ -61,6 +62,17 @@ class Description(BaseModel):
     """A label of its image's shape matches it voxel for voxel, even where its header describes another place."""
     dataset: dict[str, CaseFiles] | None = None
     """The files of each training case by its id, instead of imagesTr and labelsTr."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_misspelt_key(cls, content: Any) -> Any:
+        """Other tools' keys are welcome, but a slip in one of ours would silently drop the setting."""
+        if isinstance(content, dict):
+            unset = [key for key in cls.model_fields if key not in content and key != "dataset"]
+            for key in set(content) - set(cls.model_fields):
+                for meant in difflib.get_close_matches(key.lower(), unset, n=1, cutoff=0.85):
+                    raise ValueError(f"the key {key} is not known, and may be meant as {meant}")
+        return content
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

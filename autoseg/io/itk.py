@@ -1,8 +1,10 @@
 """NRRD and MetaImage, through SimpleITK. Importing this module is slow, so it is done on demand."""
 
 import math
+import re
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,14 @@ import SimpleITK as sitk
 
 from autoseg.geometry import Grid
 from autoseg.io.header import ImageHeader, spans_space, swap_index_order
+
+_TIMED_SPACE_SIGNS = {
+    **dict.fromkeys(("rast", "right-anterior-superior-time"), (-1, -1, 1, 1)),
+    **dict.fromkeys(("last", "left-anterior-superior-time"), (1, -1, 1, 1)),
+}
+"""ITK converts NRRD's anatomical spaces to LPS, but not their forms with a time axis."""
+
+_CHUNK_BYTES = 1 << 20
 
 
 def count_channels(path: Path) -> int:
@@ -30,6 +40,14 @@ def read(path: Path, ending: str) -> tuple[np.ndarray, ImageHeader]:
     affine = np.eye(4)
     affine[:spatial, :spatial] = axes[:spatial, :spatial]
     affine[:spatial, 3] = image.GetOrigin()[:spatial]
+    fields, data_start = _text_header(path)
+    if not set(re.findall(r"\w+", fields.get("space units", ""))[:3]) <= {"mm"}:
+        raise ValueError(f"its space units are {fields['space units']}, and most viewers assume mm")
+    affine = np.diag(_TIMED_SPACE_SIGNS.get(fields.get("space", "").lower(), (1, 1, 1, 1))) @ affine
+    if fields.get("CompressedData", "").lower() == "true":
+        _verify_checksum(path, fields["ElementDataFile"], data_start)
+    elif fields.get("encoding") in ("gzip", "gz") and not {"line skip", "lineskip"} & set(fields):
+        _verify_checksum(path, fields.get("data file", fields.get("datafile", "LOCAL")), data_start)
     if not spans_space(affine):
         raise ValueError("its header gives no usable position for its first three axes")
     voxels = sitk.GetArrayViewFromImage(image).reshape(-1, *shape, components)
@@ -46,10 +64,12 @@ def write(path: Path, data: np.ndarray, like: ImageHeader) -> None:
     image.SetSpacing(spacing.tolist())
     image.SetDirection((affine[:rank, :rank] / spacing).ravel().tolist())
     image.SetOrigin(affine[:rank, 3].tolist())
+    lower_case = path.with_suffix(path.suffix.lower())  # ITK would replace any other spelling.
     try:
-        sitk.WriteImage(image, str(path), useCompression=True, compressionLevel=1, imageIO=_image_io(path))
+        sitk.WriteImage(image, str(lower_case), useCompression=True, compressionLevel=1, imageIO=_image_io(path))
     except RuntimeError as error:
-        raise OSError(f"{path} cannot be written: {_cause(error)}") from None
+        raise OSError(f"{path} cannot be written: {error}") from None
+    lower_case.replace(path)
 
 
 @contextmanager
@@ -61,7 +81,35 @@ def _open(path: Path) -> Iterator[sitk.ImageFileReader]:
         reader.ReadImageInformation()
         yield reader
     except RuntimeError as error:
-        raise ValueError(f"it is truncated or damaged ({_cause(error)})") from None
+        raise ValueError(_cause(error)) from None
+
+
+def _text_header(path: Path) -> tuple[dict[str, str], int]:
+    """The header's fields, some of which ITK does not pass on, and the offset at which it ends."""
+    nrrd = _image_io(path) == "NrrdImageIO"
+    fields = {}
+    with path.open("rb") as file:
+        for line in file:
+            key, _, value = line.decode("latin-1").partition(": " if nrrd else "=")
+            fields[key.strip()] = value.strip()
+            if key.strip() == ("" if nrrd else "ElementDataFile"):
+                break
+        return fields, file.tell()
+
+
+def _verify_checksum(path: Path, data_file: str, data_start: int) -> None:
+    """ITK can return garbage, and no error, for compressed voxels that are damaged."""
+    local = data_file.upper() == "LOCAL"
+    source = path if local else path.parent / data_file
+    if not source.is_file():  # A list of slice files, or a pattern for their names.
+        return
+    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
+    with source.open("rb") as file, suppress(zlib.error):
+        file.seek(data_start if local else 0)
+        while not inflater.eof and (chunk := inflater.unconsumed_tail or file.read(_CHUNK_BYTES)):
+            inflater.decompress(chunk, _CHUNK_BYTES)
+    if not inflater.eof:
+        raise ValueError("its compressed voxels are truncated or damaged")
 
 
 def _image_io(path: Path) -> str:
@@ -69,5 +117,11 @@ def _image_io(path: Path) -> str:
 
 
 def _cause(error: RuntimeError) -> str:
-    """ITK puts its source file and call stack first, and the cause last."""
-    return str(error).strip().splitlines()[-1]
+    """ITK's message holds its source files and addresses, and for a MetaImage no cause at all."""
+    message = str(error).strip()
+    if "Bad direction" in message or "Zero-valued spacing" in message:
+        return "its header gives no usable position (a voxel size is zero, or two axes are parallel)"
+    if "number of domain axes" in message:
+        return "its axes do not fit its space; a channel axis must be of the kind `list`"
+    detail = re.search(r"\[nrrd\] \w+: (.*)$", message)
+    return "it is truncated or damaged, or its data file is missing" + (f" ({detail[1]})" if detail else "")

@@ -78,7 +78,7 @@ def read_mask(path: Path, labels: LabelSet, scan: Scan, on_image_grid: bool = Fa
 
     if regrid.header_lost(stored.grid, image_grid):
         raise refusal("seems to have lost its header, so it may be shifted or flipped")
-    if regrid.header_lost(image_grid, stored.grid):
+    if regrid.reference_lost(stored.grid, image_grid):
         raise refusal("belongs to an image that seems to have lost its header")
     if scan.header.overruled and regrid.same_voxels(stored.grid, scan.header.overruled):
         raise refusal("follows its image's qform, but the image's sform, which autoseg uses, disagrees")

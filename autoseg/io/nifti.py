@@ -71,11 +71,11 @@ def write(path: Path, data: np.ndarray, like: ImageHeader) -> None:
         header["pixdim"][:4] = source["pixdim"][:4]
         header["xyzt_units"] = source["xyzt_units"]
     header.set_slope_inter(1, 0)
-    with path.open("wb") as file:
-        # An empty name and a zero time keep the bytes of equal results equal.
-        with gzip.GzipFile("", "wb", 1, file, 0) if path.suffix.lower() == ".gz" else file as stream:
-            header.write_to(stream)
-            stream.write(data.reshape(-1).view(np.uint8).data)
+    compress = path.suffix.lower() == ".gz"
+    # An empty name and a zero time keep the bytes of equal results equal.
+    with path.open("wb") as file, gzip.GzipFile("", "wb", 1, file, 0) if compress else file as stream:
+        header.write_to(stream)
+        stream.write(data.reshape(-1).view(np.uint8).data)
 
 
 @contextmanager
@@ -105,7 +105,7 @@ def _fill(data: np.ndarray, stream: io.BufferedIOBase) -> None:
         piece = buffer[start : start + _CHUNK_BYTES]
         if stream.readinto(piece) < len(piece):
             raise EOFError
-    stream.read(1)  # gzip compares its checksum only on reaching the end.
+    stream.read()  # gzip compares its checksum only on reaching the end.
 
 
 def _grids(header: Any, shape: tuple[int, ...]) -> list[Grid]:

@@ -2,17 +2,17 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
-_OCCASIONS = "frame|ses|session|visit|phase|time[-_ ]?point|tp|time|run|echo|fraction|fx|day|week|wk|month|fu|t|v"
+_OCCASIONS = "frame|ses|session|visit|phase|time[-_ ]?point|tp|time|run|echo|fraction|fx|day|week|wk|month|fu"
 _SERIALS = "scan|study|series|exam|acq|acquisition"
 """These words may count one patient's scans, or a whole cohort's."""
-_STAGES = "(?:pre|mid|post)(?:[-_]?(?:rt|op|tx|treatment|contrast))?|baseline|follow[-_ ]?up|ed|es|arterial|venous"
+_STAGES = r"(?:pre|mid|post)(?:[-_]?(?:rt|op|tx|treatment|contrast))?|baseline|follow[-_ ]?up|ed|es|arterial|venous"
 _SUFFIX = re.compile(
-    rf"""(?P<patient>.+?) (?:[-_. ]+|(?<=\d)) (?P<suffix>
-        (?:{_OCCASIONS}|(?P<serial>{_SERIALS})) [-_. ]?\d.*
-      | (?:ses|session|visit|phase|scan) [-_. ][a-z].*
-      | (?:{_STAGES})\d?
+    rf"""(?:[-_. ]+|(?<=\d)) (?=
+        (?:{_OCCASIONS}|(?P<serial>{_SERIALS})) [-_. ]?\d
+      | (?:ses|session|visit|phase|scan) [-_. ][a-z]
+      | (?:(?:{_STAGES})\d?|[tv]\d)$
     )""",
     re.IGNORECASE | re.VERBOSE,
 )
@@ -28,8 +28,8 @@ def guess_patients(ids: Iterable[str]) -> dict[str, str]:
     patients = {case_id: case_id for case_id in ids}
     groups: dict[str, list[re.Match[str]]] = defaultdict(list)
     for case_id in patients:
-        if match := _SUFFIX.fullmatch(case_id):
-            groups[match["patient"]].append(match)
+        if match := next(_suffixes(case_id), None):
+            groups[case_id[: match.start()]].append(match)
     patient_count = len(patients) - sum(len(matches) - 1 for matches in groups.values())
     for name, matches in groups.items():
         if _is_patient(name, matches, patient_count):
@@ -37,15 +37,18 @@ def guess_patients(ids: Iterable[str]) -> dict[str, str]:
     return patients
 
 
+def _suffixes(case_id: str) -> Iterator[re.Match[str]]:
+    """Where the id may be cut. A cut is passed over if the patient's own number seems to come after it."""
+    for match in _SUFFIX.finditer(case_id, 1):
+        name, suffix = case_id[: match.start()], case_id[match.end() :]
+        serial_number = re.search(r"\d{3}|\d[-_. ]\d", suffix) and not re.search(r"\d", name)
+        if not (serial_number or _NAMES_PATIENT.search(suffix) or _NAMES_COHORT.search(name)):
+            yield match
+
+
 def _is_patient(name: str, matches: list[re.Match[str]], patient_count: int) -> bool:
-    if _NAMES_COHORT.search(name):
-        return False
     if _NAMES_PATIENT.search(name):
         return True
-    numbered = bool(re.search(r"\d", name))
-    if numbered and not any(match["serial"] for match in matches):
-        return True
-    # As in lung_scan_001 or lung_week2_17, the only number that can stand for the patient is in the suffix.
-    if not numbered and any(re.search(r"\d{3}|\d\D+\d", match["suffix"]) for match in matches):
-        return False
-    return patient_count > 2 and len(matches) <= _MAX_SCANS_PER_PATIENT
+    if any(match["serial"] for match in matches):
+        return patient_count > (1 if name[-1].isdigit() else 2) and len(matches) <= _MAX_SCANS_PER_PATIENT
+    return patient_count > 1 or len(matches) <= _MAX_SCANS_PER_PATIENT

@@ -27,6 +27,11 @@ def header_lost(stored: Grid, reference: Grid) -> bool:
     return sorted(stored.shape) == sorted(reference.shape) or (unit_voxels and bool(reference.affine[:3, 3].any()))
 
 
+def reference_lost(stored: Grid, reference: Grid) -> bool:
+    """The reverse, on stronger evidence, since a true 1 mm scan at the origin may well have a cropped label."""
+    return stored.shape == reference.shape and np.allclose(reference.spacing_mm, 1) and header_lost(reference, stored)
+
+
 def overlap(grid: Grid, other: Grid) -> float:
     """The share of the smaller field of view that lies inside the larger."""
     small, large = sorted((grid, other), key=lambda each: each.voxel_ml * np.prod(each.shape))

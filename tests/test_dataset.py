@@ -229,9 +229,9 @@ def test_every_spelling_of_labels_gives_one_label_set(values):
 
 
 def test_regions_keep_their_order_and_ignore_is_no_structure():
-    labels = {"background": 0, "whole": [1, 2, 3], "core": ["2", "3"], "enhancing": 3, "ignore": 4}
+    labels = {"background": 0, "whole": [1, 2, 3], "core": ["1", "3"], "enhancing": 3, "ignore": 4}
     result = Description(labels=labels, regions_class_order=[2, 1, 3]).label_set()
-    assert [(label.value, label.members) for label in result.labels] == [(2, (1, 2, 3)), (1, (2, 3)), (3, (3,))]
+    assert [(label.value, label.members) for label in result.labels] == [(2, (1, 2, 3)), (1, (1, 3)), (3, (3,))]
     assert (result.regions, result.ignore_value) == (True, 4)
 
 
@@ -242,7 +242,9 @@ def test_regions_keep_their_order_and_ignore_is_no_structure():
         ({"labels": {"background": 1, "GTV": 0}}, "background must be 0"),
         ({"labels": {"a": 1, "b": 1}}, "value 1 is given 2 times"),
         ({"labels": {"1": "a", "2": "a"}}, "name a is given 2 times"),
-        ({"labels": {"a": 1.5}}, "integer"),
+        ({"labels": {"a": 1.5}}, r"integer.*found 1\.5"),
+        ({"labels": {"GTV": 2, "whole": [1, 2]}, "regions_class_order": [1, 2]}, "GTV would be painted over by whole"),
+        ({"labels": {"a": [3, 4], "b": [1, 2]}, "regions_class_order": [1, 3]}, "a would be written as 1"),
         ({"labels": {"a": [1, 2], "b": 2}}, "regions_class_order"),
         ({"labels": {"a": 1, "ignore": 1}}, "ignore must be"),
         ({"channel_names": {"1": "CT"}}, "numbered 0, 1, 2"),

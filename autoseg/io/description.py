@@ -3,9 +3,10 @@
 import difflib
 import json
 from collections import Counter
+from collections.abc import Callable
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, ValidationError, field_validator, model_validator
 
 from autoseg.io.folders import normal_id
 from autoseg.labels import Label, LabelSet
@@ -74,6 +75,16 @@ class Description(BaseModel):
                     raise ValueError(f"the key {key} is not known, and may be meant as {meant}")
         return content
 
+    @field_validator("channel_names", "modality", "labels", "patients", mode="wrap")
+    @classmethod
+    def _one_fault(cls, value: Any, validate: Callable[[Any], Any]) -> Any:
+        """These keys take several forms, and a complaint about each form would bury the cause."""
+        try:
+            return validate(value)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            raise ValueError(f"{fault['msg']} (found {json.dumps(fault['input'])})") from None
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         self.channels()
@@ -119,6 +130,7 @@ class Description(BaseModel):
             Label(name=name, value=value, members=members)
             for (name, members), value in zip(structures.items(), values, strict=True)
         ]
+        _require_paintable(labels)
         ordered = labels if regions else sorted(labels, key=lambda label: label.value)
         return LabelSet(labels=tuple(ordered), regions=regions, ignore_value=ignored[0] if ignored else None)
 
@@ -135,6 +147,22 @@ def _require_distinct(what: str, items: list[Any]) -> None:
     for item, count in Counter(items).items():
         if count > 1:
             raise ValueError(f"{what} {item} is given {count} times")
+
+
+def _require_paintable(labels: list[Label]) -> None:
+    """Regions pair with regions_class_order by position, so saving the file with sorted keys scrambles them."""
+    for index, label in enumerate(labels):
+        covering = [later.name for later in labels[index + 1 :] if set(label.members) <= set(later.members)]
+        if covering or label.value not in label.members:
+            fault = (
+                f"be painted over by {covering[0]}"
+                if covering
+                else f"be written as {label.value}, not a value of its own"
+            )
+            raise ValueError(
+                f"labels: the region {label.name} would {fault}; list outer regions first, in the same order in "
+                "labels and regions_class_order"
+            )
 
 
 def json_schema() -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The error that users see."""
+"""The errors that users see."""
 
 
 class InputError(Exception):
@@ -10,3 +10,7 @@ class InputError(Exception):
 
     def __str__(self) -> str:
         return "\n".join(self.faults)
+
+
+class RunError(Exception):
+    """A failure that is not the input's fault, but that a message explains better than a traceback."""

@@ -89,7 +89,7 @@ def upright(volume: Volume) -> Volume:
 
 def bounding_box(mask: np.ndarray, margin: int = 0) -> Box | None:
     """The smallest box around the mask, grown by `margin` voxels within the array; None for an empty mask."""
-    plane = mask.any(axis=0)
+    plane = np.asarray(mask.any(axis=0))
     if not plane.any():
         return None
     occupied = [np.flatnonzero(line) for line in (mask.any(axis=(1, 2)), plane.any(axis=1), plane.any(axis=0))]

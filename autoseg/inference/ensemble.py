@@ -39,7 +39,9 @@ class Ensemble:
     def __call__(self, image: np.ndarray, on_progress: Callable[[float], None] = lambda share: None) -> np.ndarray:
         """A probability map for each label."""
         first = self.plan.levels[0]
-        values_per_voxel = max(first.width * (1 + 2 * bool(first.layers)) / np.prod(first.stride), 4 * len(self.labels.labels))
+        values_per_voxel = max(
+            first.width * (1 + 2 * bool(first.layers)) / np.prod(first.stride), 4 * len(self.labels.labels)
+        )
         most_voxels = int(TILE_VALUES[self.device.place.type] / values_per_voxel)
         with torch.inference_mode():
             return predict_tiled(self._tile, torch.tensor(image), self.plan, most_voxels, on_progress).numpy()

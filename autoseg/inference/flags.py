@@ -42,7 +42,9 @@ def input_flags(
             flags.append(f"{name} looks like CT, and the training scans did not")
         elif rule.scheme == "fixed" and not dimmest / BRIGHTNESS_FACTOR <= levels[-1] <= brightest * BRIGHTNESS_FACTOR:
             flags.append(f"{name} reaches {levels[-1]:.3g}, and the training scans {dimmest:.3g} to {brightest:.3g}")
-    for axis, spacing, size, (finest, coarsest) in zip(AXES, grid.spacing_mm, grid.shape, known.spacing_mm, strict=True):
+    for axis, spacing, size, (finest, coarsest) in zip(
+        AXES, grid.spacing_mm, grid.shape, known.spacing_mm, strict=True
+    ):
         if size > 1 and not finest / SPACING_FACTOR**2 <= spacing <= coarsest * SPACING_FACTOR:
             flags.append(f"{axis} spacing is {spacing:.3g} mm, and was {finest:.3g} to {coarsest:.3g} mm in training")
     return flags

@@ -83,6 +83,7 @@ class Prediction:
 
 class Model:
     def __init__(self, folder: Path, device: Device) -> None:
+        self.device = device
         self.card = card = read_json(folder / "model.json", ModelCard, RESTORE)
         networks = defaultdict(list)
         for member in card.members:

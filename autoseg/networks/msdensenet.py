@@ -28,7 +28,9 @@ class MSDenseNet(nn.Module):
                 widths[index] += growths[index - 1] if index else 0
                 path.append(Unit(widths[index], growths[index], scale.kernel))  # type: ignore[operator]
                 widths[index] += growths[index]
-        self.ups = nn.ModuleList(upsampling(coarse.width, fine.width, coarse.stride) for fine, coarse in pairwise(scales))
+        self.ups = nn.ModuleList(
+            upsampling(coarse.width, fine.width, coarse.stride) for fine, coarse in pairwise(scales)
+        )
         self.merges = nn.ModuleList(
             Unit(width + (scale.width if index < len(self.ups) else 0), scale.width, POINT)
             for index, (width, scale) in enumerate(zip(widths, scales, strict=True))

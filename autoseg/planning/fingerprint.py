@@ -1,5 +1,6 @@
 """The facts about a dataset that the planner reads."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
@@ -12,6 +13,8 @@ from autoseg.planning.sides import find_sides
 from autoseg.preprocessing.intensity import looks_hounsfield
 from autoseg.storage import Record
 
+ONE_UNIT_RATIO = 150
+"""Patients' uptake differs by less than this, and SUV and Bq/ml by more."""
 STRAY_SHARE = 0.01
 """A part this much smaller than its case's largest lesion is a slip of the brush, and says nothing of lesion size."""
 
@@ -35,6 +38,8 @@ Spreads = tuple[Spread, Spread, Spread]
 class ChannelSummary(Record):
     name: str
     hounsfield: bool
+    uptake: bool
+    """PET, with all scans in one unit."""
     darkest: Spread
     brightest: Spread
     foreground_mean: float
@@ -104,10 +109,16 @@ def _summarise_channel(index: int, name: str, cases: Sequence[CaseFacts]) -> Cha
     scans = [case.channels[index] for case in cases]
     inside = np.array([(s.foreground_mean, s.foreground_sd) for s in scans if s.foreground_mean is not None], float)
     means, deviations = inside.T
-    declared_ct = "ct" in name.lower().replace("_", " ").replace("-", " ").split()
+    words = set(re.findall("[a-z]+", name.lower()))
+    declared_ct = not words.isdisjoint({"ct", "cect", "ncct", "cta", "ctres"})
+    brightest = np.array([scan.percentiles[-1] for scan in scans])
+    # Unnamed, a scan with large pixels and values in the range of SUV is hardly anything else.
+    like_suv = name.startswith("channel_") and brightest.max() < 100 and np.median([c.spacing_mm for c in cases]) >= 2
+    pet = like_suv or any(word in ("pt", "fdg", "psma") or word.startswith(("pet", "suv")) for word in words)
     return ChannelSummary(
         name=name,
         hounsfield=bool(np.mean([looks_hounsfield(scan.percentiles, declared_ct) for scan in scans]) >= 0.8),
+        uptake=bool(pet and means.mean() > 0 and brightest.max() < ONE_UNIT_RATIO * brightest.min()),
         darkest=Spread.of(scan.percentiles[0] for scan in scans),
         brightest=Spread.of(scan.percentiles[-1] for scan in scans),
         foreground_mean=float(f"{means.mean():.5g}"),

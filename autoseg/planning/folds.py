@@ -70,7 +70,9 @@ def _joined(*groupings: Mapping[str, str]) -> dict[str, str]:
     return {case: find(case) for case in leader}
 
 
-def make_folds(cases: Mapping[str, CaseFacts], patients: Mapping[str, str], count: int | None, seed: int) -> list[Split]:
+def make_folds(
+    cases: Mapping[str, CaseFacts], patients: Mapping[str, str], count: int | None, seed: int
+) -> list[Split]:
     """Deal patients out, rarest label first and then by tumour size, each to the fold that has least of its kind."""
     members = defaultdict(list)
     for case_id in sorted(cases):
@@ -86,7 +88,10 @@ def make_folds(cases: Mapping[str, CaseFacts], patients: Mapping[str, str], coun
 
     groups = list(members.values())
     volumes = np.array(
-        [np.mean([[found.volume_ml if found else 0 for found in cases[c].labels] for c in ids], axis=0) for ids in groups]
+        [
+            np.mean([[found.volume_ml if found else 0 for found in cases[c].labels] for c in ids], axis=0)
+            for ids in groups
+        ]
     )
     holders = (volumes > 0).sum(axis=0)
     rarest = np.where(volumes > 0, holders, len(groups) + 1)
@@ -96,7 +101,9 @@ def make_folds(cases: Mapping[str, CaseFacts], patients: Mapping[str, str], coun
     label_counts, patient_counts = np.zeros((count, len(holders))), np.zeros(count)
     for index in order:
         of_its_kind = label_counts[:, rarest[index].argmin()] * volumes[index].any()
-        fold = np.lexsort((random.random(count), list(map(len, held)), patient_counts, of_its_kind, patient_counts > 0))[0]
+        fold = np.lexsort(
+            (random.random(count), list(map(len, held)), patient_counts, of_its_kind, patient_counts > 0)
+        )[0]
         held[fold] += groups[index]
         label_counts[fold] += volumes[index] > 0
         patient_counts[fold] += 1
@@ -109,7 +116,7 @@ def read_splits(path: Path, patients: Mapping[str, str]) -> list[Split]:
     faults = [] if splits else [f"{path} holds no folds. List at least one."]
     if unknown := sorted({case for split in splits for case in split.train + split.val} - set(patients)):
         raise InputError(
-            f"{path} names {_some(unknown)}, but the dataset has no such case. Its ids are like {_some(sorted(patients))}."
+            f"{path} names {_some(unknown)}, but there is no such case. Use ids such as {_some(sorted(patients))}."
         )
     for fold, split in enumerate(splits):
         if not split.train or not split.val:

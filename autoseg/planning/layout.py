@@ -40,7 +40,7 @@ def fit_patch(spacing: np.ndarray, scan_mm: np.ndarray, voxels: float) -> np.nda
     return patch
 
 
-def lay_out(spacing: np.ndarray, patch: np.ndarray, width: float, layers: int, subvoxel: bool) -> Layout:
+def lay_out(spacing: np.ndarray, patch: np.ndarray, width: float, layers: int, subvoxel: bool = False) -> Layout:
     """Levels whose kernels and pooling follow the spacing: an axis waits until the finer ones have caught up."""
     size, step = patch.astype(float), spacing.astype(float)
     levels: list[Level] = []

@@ -97,7 +97,9 @@ def _measure_label(mask: np.ndarray, corner_from_body: np.ndarray, grid: Grid) -
     voxels = np.bincount(numbers[mask])[1:]
     largest = ndimage.find_objects(numbers)[voxels.argmax()]
     profiles = [mask.sum(axis=others) for others in ((1, 2), (0, 2), (0, 1))]
-    centre = [side.start + 0.5 + np.average(np.arange(len(p)), weights=p) for side, p in zip(box, profiles, strict=True)]
+    centre = [
+        side.start + 0.5 + np.average(np.arange(len(p)), weights=p) for side, p in zip(box, profiles, strict=True)
+    ]
     return LabelInCase(
         volume_ml=float(f"{voxels.sum() * grid.voxel_ml:.5g}"),
         image_share=float(f"{voxels.sum() / np.prod(grid.shape):.3g}"),

@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
 from autoseg.labels import LabelSet
@@ -31,8 +32,12 @@ class CachedCase:
     folder: Path
 
     @property
-    def exists(self) -> bool:
-        return all((self.folder / name).exists() for name in ("image.npy", "classes.npy", "facts.safetensors"))
+    def is_whole(self) -> bool:
+        try:
+            load_file(self.folder / "facts.safetensors")
+            return self.image.shape[1:] == self.classes.shape[1:]
+        except (OSError, ValueError, EOFError, SafetensorError):
+            return False
 
     @property
     def image(self) -> np.ndarray:

@@ -49,7 +49,9 @@ class Resampler:
 
     def target_box(self, source_box: Box) -> Box:
         """The target voxels that a box of the source has a share in."""
-        return tuple(_span(weights[:, side].any(axis=1)) for weights, side in zip(self._weights, source_box, strict=True))
+        return tuple(
+            _span(weights[:, side].any(axis=1)) for weights, side in zip(self._weights, source_box, strict=True)
+        )
 
     def __call__(self, read: Callable[[Box], np.ndarray], target_box: Box) -> np.ndarray:
         """The values in `target_box`, as float32. `read` gives the source's values in a box, a slab at a time."""

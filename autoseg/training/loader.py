@@ -94,7 +94,11 @@ class PatchLoader(SlimDataLoaderBase):
         # grid_sample lists the last axis first.
         maps = np.concatenate([linear[:, ::-1, ::-1], shift[:, ::-1, None]], axis=2)
         return Crops(
-            image=image, classes=classes, maps=self._sent(maps), tones=self._sent(draw.tones), noise_seed=draw.noise_seed
+            image=image,
+            classes=classes,
+            maps=self._sent(maps),
+            tones=self._sent(draw.tones),
+            noise_seed=draw.noise_seed,
         )
 
     def _sent(self, values: Sequence | np.ndarray) -> Tensor:

@@ -68,7 +68,9 @@ class PatchSampler:
         plan, count, strength = self.plan, self.plan.batch_size, self.plan.augmentation
         active = random.random((count, 1)) < strength.spatial_share
         angles = np.radians(strength.rotation_degrees) * random.uniform(-1, 1, (count, 3)) * active
-        zooms = strength.zoom ** random.uniform(-1, 1, (count, 1)) * strength.stretch ** random.uniform(-1, 1, (count, 3))
+        zooms = strength.zoom ** random.uniform(-1, 1, (count, 1)) * strength.stretch ** random.uniform(
+            -1, 1, (count, 3)
+        )
         # Slices that are never tilted are thick, and interpolating between them would smear the label.
         if not any(strength.rotation_degrees[1:]):
             zooms[:, 0] = 1

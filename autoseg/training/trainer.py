@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from autoseg.devices import Device
+from autoseg.errors import RunError
 from autoseg.labels import LabelSet
 from autoseg.networks import build_network, label_probabilities
 from autoseg.plans import Plan
@@ -23,10 +24,6 @@ from autoseg.training.sampling import PatchSampler
 
 VALIDATION_SHARE = 0.04
 """Validation batches for each training batch. They need no gradients, so they take about 1% of the time."""
-
-
-class DivergenceError(RuntimeError):
-    pass
 
 
 class LogEntry(Record):
@@ -154,7 +151,7 @@ class Trainer:
         training_loss, validation_loss, dice = torch.stack(figures).tolist()
         self._loss_sum.zero_()
         if not math.isfinite(training_loss + validation_loss):
-            raise DivergenceError(f"The loss is no longer finite at step {self.step}. Lower learning_rate in plan.json.")
+            raise RunError(f"The loss is no longer finite at step {self.step}. Lower learning_rate in plan.json.")
         self.history.append(
             LogEntry(step=self.step, training_loss=training_loss, validation_loss=validation_loss, validation_dice=dice)
         )

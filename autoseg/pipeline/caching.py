@@ -1,0 +1,68 @@
+"""Reads a dataset's cases, and keeps them on a plan's grid."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from autoseg.errors import InputError
+from autoseg.io.cases import Case, Scan, read_scan
+from autoseg.io.dataset import Dataset, read_label
+from autoseg.plans import Plan
+from autoseg.preprocessing.cache import CachedCase
+from autoseg.preprocessing.transform import label_to_network, to_network
+from autoseg.progress import Progress
+from autoseg.resources import parallel_map
+
+T = TypeVar("T")
+
+
+def map_cases(
+    title: str, function: Callable[[Case, Scan, np.ndarray], T], dataset: Dataset, cases: Sequence[Case]
+) -> dict[str, T]:
+    """`function` of each case with its scan and label map, by id. The faults of all cases are refused together."""
+
+    def attempt(case: Case) -> T | InputError:
+        try:
+            scan = read_scan(case, len(dataset.channels))
+            return function(case, scan, read_label(dataset, case, scan))
+        except InputError as error:
+            return InputError(*error.faults)  # Without its traceback, which would keep the scan in memory.
+        finally:
+            progress.advance()
+
+    with Progress(title, len(cases)) as progress:
+        results = dict(zip((case.id for case in cases), parallel_map(attempt, cases), strict=True))
+    if faults := [fault for result in results.values() if isinstance(result, InputError) for fault in result.faults]:
+        raise InputError(*faults)
+    return {case: result for case, result in results.items() if not isinstance(result, InputError)}
+
+
+class Cache:
+    """A folder for each way of preprocessing, so that an edited plan never meets stale arrays."""
+
+    def __init__(self, folder: Path, dataset: Dataset) -> None:
+        self._folder, self._dataset = folder, dataset
+        self._cases: dict[Path, CachedCase] = {}
+
+    def case(self, case_id: str, plan: Plan) -> CachedCase:
+        settings = repr((plan.spacing, plan.normalisation, plan.skip_air))
+        folder = self._folder / hashlib.sha256(settings.encode()).hexdigest()[:12] / f"{case_id}.case"
+        return self._cases.setdefault(folder, CachedCase(folder))
+
+    def fill(self, plan: Plan) -> None:
+        def missing(case: Case) -> list[Plan]:
+            stages = {self.case(case.id, stage): stage for stage in plan.networks.values()}
+            return [stage for cached, stage in stages.items() if not cached.is_whole]
+
+        def store(case: Case, scan: Scan, label_map: np.ndarray) -> None:
+            labels = self._dataset.labels
+            for stage in missing(case):
+                image, placement = to_network(scan.channels, scan.grid, stage)
+                self.case(case.id, stage).write(
+                    image, label_to_network(label_map, labels, placement), placement, labels
+                )
+
+        map_cases("Preprocessing", store, self._dataset, list(filter(missing, self._dataset.cases)))

@@ -1,0 +1,63 @@
+"""Selects the post-processing on the out-of-fold predictions, and writes and scores their contours."""
+
+import shutil
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from autoseg.evaluation.metrics import LabelScores, score_case
+from autoseg.evaluation.scores import mean_dice, write_scores
+from autoseg.io.cases import Case, Scan
+from autoseg.pipeline.caching import map_cases
+from autoseg.pipeline.experiment import Experiment
+from autoseg.pipeline.out_of_fold import HeldOut
+from autoseg.postprocessing.selector import LabelFacts, OutOfFold, Selection, select
+from autoseg.postprocessing.steps import Postprocessing
+from autoseg.resources import case_workers
+
+
+@dataclass(frozen=True)
+class Validation:
+    dice_before: float | None
+    dice_after: float | None
+
+
+def select_postprocessing(experiment: Experiment, held_out: Sequence[HeldOut]) -> Selection:
+    labels, summaries = experiment.origin.labels, experiment.fingerprint.labels
+    facts = [
+        LabelFacts(summary.single_lesion, summary.smallest_lesion_ml)
+        if (summary := summaries.get(label.name))
+        else LabelFacts(False, 0)
+        for label in labels.labels
+    ]
+    cases = [OutOfFold(experiment.patients[case.case_id], case.arrays) for case in held_out]
+    return select(cases, labels, facts, experiment.origin.channels, case_workers(), experiment.plan.selection_seconds)
+
+
+def write_validation(experiment: Experiment, held_out: Sequence[HeldOut], postprocessing: Postprocessing) -> Validation:
+    """Fill `cv/`. A case that several folds hold out is written once, and scored for each of them."""
+    labels, folder = experiment.origin.labels, experiment.folder / "cv"
+    by_case = defaultdict(list)
+    for entry in held_out:
+        by_case[entry.case_id].append(entry)
+
+    def score(case: Case, scan: Scan, reference: np.ndarray) -> dict[str, list[list[LabelScores]]]:
+        rows = {}
+        for index, entry in enumerate(by_case[case.id]):
+            findings = entry.findings()
+            masks = [findings.contour(postprocessing, labels)[0]]
+            if not postprocessing.is_nothing:
+                masks.append(findings.contour(Postprocessing.nothing(labels), labels)[0])
+            if index == 0:
+                scan.write(folder / "predictions" / f"{case.id}{scan.header.ending}", masks[0])
+            name = f"{case.id} (fold {entry.fold})" if index else case.id
+            rows[name] = [score_case(reference, mask, labels, scan.grid) for mask in masks]
+        return rows
+
+    shutil.rmtree(folder, ignore_errors=True)
+    results = map_cases("Scoring", score, experiment.dataset, [c for c in experiment.dataset.cases if c.id in by_case])
+    after, before = ({name: row[which] for rows in results.values() for name, row in rows.items()} for which in (0, -1))
+    write_scores(folder, after, labels, {name: experiment.patients[c] for c, rows in results.items() for name in rows})
+    return Validation(mean_dice(before), mean_dice(after))

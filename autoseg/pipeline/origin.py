@@ -1,0 +1,74 @@
+"""What an experiment was planned from, so that a change to the data is noticed."""
+
+import hashlib
+from pathlib import Path
+from typing import Literal
+
+from autoseg.errors import InputError
+from autoseg.io.cases import Case
+from autoseg.io.dataset import Dataset, open_dataset
+from autoseg.labels import LabelSet
+from autoseg.resources import parallel_map
+from autoseg.storage import Record
+
+
+class CaseOrigin(Record):
+    patient: str
+    known_patient: str
+    """Without what was only guessed from the id."""
+    stamp: str
+    """The files' sizes and times. While these stand, the files are not read again."""
+    digest: str
+
+
+class Origin(Record):
+    format_version: Literal[1] = 1
+    dataset: Path
+    request: str
+    """The planner's options, by which `autoseg run` knows its own experiment again."""
+    channels: tuple[str, ...]
+    labels: LabelSet
+    declared_patients: dict[str, str] | None
+    cases: dict[str, CaseOrigin]
+
+    def reopen(self, path: Path) -> Dataset:
+        """The dataset, if it is as it was at planning. `path` is this record's file."""
+        if not self.dataset.is_dir():
+            raise InputError(f"The dataset is no longer at {self.dataset}. Set `dataset` in {path} to its new place.")
+        dataset = open_dataset(self.dataset)
+        changes = [f"{case} was removed" for case in sorted(set(self.cases) - {case.id for case in dataset.cases})]
+        changes += filter(None, parallel_map(self._change, dataset.cases))
+        if (dataset.channels, dataset.labels, dataset.patients) != (self.channels, self.labels, self.declared_patients):
+            changes.insert(0, "its channels, labels or patients differ")
+        if changes:
+            raise InputError(
+                f"{self.dataset} has changed since planning: {', '.join(changes[:5])}{', ...' * (len(changes) > 5)}. "
+                "Undo that, or plan again."
+            )
+        return dataset
+
+    def _change(self, case: Case) -> str | None:
+        planned = self.cases.get(case.id)
+        if planned is None:
+            return f"{case.id} was added"
+        return (
+            None
+            if file_stamp(case) == planned.stamp or file_digest(case) == planned.digest
+            else f"{case.id} was edited"
+        )
+
+
+def _files(case: Case) -> list[Path]:
+    return [*case.images, *([case.label] if case.label else [])]
+
+
+def file_stamp(case: Case) -> str:
+    return " ".join(f"{info.st_size}@{info.st_mtime_ns}/{info.st_ctime_ns}" for info in map(Path.stat, _files(case)))
+
+
+def file_digest(case: Case) -> str:
+    digest = hashlib.sha256()
+    for path in _files(case):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:24]

@@ -1,0 +1,177 @@
+"""`autoseg_plan`: from a dataset to an experiment that is ready to train."""
+
+import importlib
+import logging
+import math
+import shutil
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+
+from autoseg.errors import InputError
+from autoseg.io.cases import Case, Scan
+from autoseg.io.dataset import Dataset, open_dataset
+from autoseg.pipeline.caching import Cache, map_cases
+from autoseg.pipeline.options import PlanOptions, parse_budget
+from autoseg.pipeline.origin import CaseOrigin, Origin, file_digest, file_stamp
+from autoseg.pipeline.paths import EXPERIMENT_ENTRIES, ORIGIN, require_dataset, require_free
+from autoseg.planning.budget import Timing, default_budget, draft_for_steps, fit_to_budget
+from autoseg.planning.fingerprint import Fingerprint, summarise
+from autoseg.planning.folds import Patients, Split, group_patients, leaks, make_folds, read_splits
+from autoseg.planning.measuring import CaseFacts, measure_case
+from autoseg.planning.planner import draft_plan
+from autoseg.planning.table import plan_table
+from autoseg.plans import Architecture, Plan
+from autoseg.progress import duration
+from autoseg.resources import core_count
+from autoseg.storage import write_json
+
+log = logging.getLogger(__name__)
+
+UNKNOWN_DEVICE_STEP_VOXELS = 4e6
+"""What an 8 GB card holds, for plans that are made without the device."""
+MOST_LABEL_VALUES = 254
+
+
+def plan(
+    dataset: Path | str, output: Path | str, *, device: str = "auto", overwrite: bool = False, **options: Any
+) -> Plan:
+    """Write an experiment to `output`. The options are `autoseg_plan`'s flags: see `PlanOptions`."""
+    dataset, folder, asked = Path(dataset), Path(output), PlanOptions(**options)
+    require_dataset(dataset)
+    require_free(folder, dataset, overwrite)
+    with ThreadPoolExecutor(1) as background:
+        if asked.steps is None:
+            # torch takes about as long to import as a small dataset does to read.
+            background.submit(importlib.import_module, "torch")
+        data = open_dataset(dataset)
+        fingerprint = take_fingerprint(data)
+    patients = group_patients(fingerprint.cases, data.patients)
+    splits = _choose_splits(fingerprint, patients, asked)
+    architecture = None if asked.architecture == "auto" else cast(Architecture, asked.architecture)
+    training_cases = float(np.mean([len(split.train) for split in splits]))
+    draft = partial(draft_plan, fingerprint, architecture=architecture, training_cases=training_cases, seed=asked.seed)
+
+    def prepare(planned: Plan) -> Cache:
+        _clear(folder)
+        write_json(folder / ORIGIN, _origin(data, patients, asked))
+        write_json(folder / "fingerprint.json", fingerprint)
+        write_json(folder / "splits.json", [split.model_dump() for split in splits])
+        cache = Cache(folder / "cache", data)
+        cache.fill(planned)
+        return cache
+
+    if asked.steps is None:
+        planned = _plan_for_budget(draft, prepare, fingerprint, splits, asked.budget, device)
+    else:
+        planned = draft_for_steps(partial(draft, most_step_voxels=UNKNOWN_DEVICE_STEP_VOXELS), asked.steps)
+        prepare(planned)
+    source = f"from {Path(asked.splits).name}" if asked.splits else "balanced by tumour size and rare labels"
+    folds = f"{len(splits)} fold(s), {source}; {len(set(patients.assumed.values()))} patients: {patients.reason}"
+    planned = planned.model_copy(update={"reasons": {**planned.reasons, "folds": folds}})
+    write_json(folder / "plan.json", planned)
+    log.info(plan_table(planned))
+    return planned
+
+
+def take_fingerprint(dataset: Dataset) -> Fingerprint:
+    """Read and measure every case, or refuse with every fault."""
+
+    def measure(case: Case, scan: Scan, label_map: np.ndarray) -> CaseFacts:
+        return measure_case(scan.channels, label_map, scan.grid, dataset.labels)
+
+    if len(dataset.labels.values) > MOST_LABEL_VALUES:
+        raise InputError(
+            f"{dataset.root} declares over {MOST_LABEL_VALUES} label values. Train them in several models."
+        )
+    for note in dataset.notes:
+        log.info(f"Inferred: {note}.")
+    cases = map_cases("Reading", measure, dataset, dataset.cases)
+    if not any(found for case in cases.values() for found in case.labels):
+        raise InputError(
+            f"{dataset.root / 'labelsTr'} holds only empty masks, so there is nothing to learn. Check them."
+        )
+    fingerprint = summarise(cases, dataset.channels, dataset.labels)
+    for label in dataset.labels.labels:
+        if label.name not in fingerprint.labels:
+            log.warning(f"No case has the label {label.name}, so the model cannot learn it.")
+    return fingerprint
+
+
+def _choose_splits(fingerprint: Fingerprint, patients: Patients, asked: PlanOptions) -> list[Split]:
+    if asked.splits is None:
+        return make_folds(fingerprint.cases, patients.assumed, asked.folds, asked.seed)
+    splits = read_splits(Path(asked.splits), patients.known)
+    if suspects := [case for split in splits for case in leaks(split, patients.assumed)]:
+        log.warning(
+            f"{asked.splits} validates on {len(suspects)} case(s), such as {suspects[0]}, whose id suggests a patient "
+            "that the same fold trains on. The file is obeyed, but the scores may be too high."
+        )
+    return splits
+
+
+def _plan_for_budget(
+    draft: Callable[[float, float], Plan],
+    prepare: Callable[[Plan], Cache],
+    fingerprint: Fingerprint,
+    splits: Sequence[Split],
+    asked: str | None,
+    device_name: str,
+) -> Plan:
+    from autoseg.devices import choose_device
+    from autoseg.planning import probe
+    from autoseg.training.trainer import Job
+
+    device = choose_device(device_name)
+    speed = probe.voxels_per_second(device)
+    budget = parse_budget(asked) if asked else default_budget(fingerprint, len(splits), speed)
+    log.info(f"Planning for {duration(budget)} on {device}.{'' if asked else ' Set another time with --budget.'}")
+    planned = draft(0.9 * budget * speed / len(splits), probe.most_step_voxels(device, len(splits)))
+    cache = prepare(planned)
+
+    lanes = device.lanes(len(splits) * len(planned.networks))
+    trial_seconds = float(np.clip(math.sqrt(budget) / 10, 1, 10))
+    seconds = {}
+    for name, stage in planned.networks.items():
+        cases = [cache.case(case, stage) for case in splits[0].train]
+        endless = stage.model_copy(update={"steps": 10**9})
+        jobs = [Job(endless, fingerprint.label_set, k, cases, cases[:1]) for k in range(max(len(splits), lanes[0]))]
+        seconds[name] = probe.seconds_per_step(jobs, lanes, device, trial_seconds)
+    fitted = fit_to_budget(planned, budget, Timing(seconds, core_count()), fingerprint, splits)
+    if fitted.budget_seconds and fitted.budget_seconds > budget:
+        log.warning(
+            f"{duration(budget)} is too short for this dataset; stretched to {duration(fitted.budget_seconds)}."
+        )
+    return fitted
+
+
+def _origin(dataset: Dataset, patients: Patients, asked: PlanOptions) -> Origin:
+    cases = {
+        case.id: CaseOrigin(
+            patient=patients.assumed[case.id],
+            known_patient=patients.known[case.id],
+            stamp=file_stamp(case),
+            digest=file_digest(case),
+        )
+        for case in dataset.cases
+    }
+    return Origin(
+        dataset=dataset.root.resolve(),
+        request=repr(asked),
+        channels=dataset.channels,
+        labels=dataset.labels,
+        declared_patients=dataset.patients,
+        cases=cases,
+    )
+
+
+def _clear(folder: Path) -> None:
+    for path in (folder / name for name in EXPERIMENT_ENTRIES):
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)

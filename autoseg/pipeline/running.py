@@ -1,0 +1,70 @@
+"""`autoseg run` and `autoseg demo`: the whole job in one go."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from autoseg.devices import choose_device
+from autoseg.evaluation.metrics import LabelScores, score_case
+from autoseg.evaluation.scores import mean_dice, write_scores
+from autoseg.inference.model import Model, ModelCard
+from autoseg.io.cases import Case, Scan
+from autoseg.io.dataset import find_test_cases, open_dataset
+from autoseg.io.masks import read_mask
+from autoseg.phantoms import write_phantom_dataset
+from autoseg.pipeline.caching import map_cases
+from autoseg.pipeline.options import PlanOptions
+from autoseg.pipeline.origin import Origin
+from autoseg.pipeline.paths import ORIGIN, require_output_folder
+from autoseg.pipeline.planning import plan
+from autoseg.pipeline.predicting import CaseResult, predict_cases
+from autoseg.pipeline.training import train
+from autoseg.storage import read_json
+
+log = logging.getLogger(__name__)
+
+DEMO_BUDGET = "45s"
+
+
+def run(
+    dataset: Path | str, output: Path | str, *, device: str = "auto", overwrite: bool = False, **options: Any
+) -> tuple[ModelCard, list[CaseResult]]:
+    """Plan, train, and then contour imagesTs and score it against labelsTs. Asked again, it goes on where it was."""
+    dataset, folder = Path(dataset), Path(output)
+    if overwrite or not _is_planned(folder, dataset, PlanOptions(**options)):
+        plan(dataset, folder, device=device, overwrite=overwrite, **options)
+    data = open_dataset(dataset)
+    cases = find_test_cases(data)
+    card = train(folder, device=device)
+    if not cases:
+        return card, []
+    results = predict_cases(Model(folder / "model", choose_device(device)), cases, folder / "test" / "predictions")
+    paths = {result.case: result.path for result in results if result.path}
+
+    def score(case: Case, scan: Scan, reference: np.ndarray) -> list[LabelScores]:
+        return score_case(reference, read_mask(paths[case.id], data.labels, scan), data.labels, scan.grid)
+
+    if scores := map_cases("Scoring", score, data, [case for case in cases if case.label and case.id in paths]):
+        write_scores(folder / "test", scores, data.labels)
+        if (dice := mean_dice(scores)) is not None:
+            log.info(f"Test Dice: {dice:.4f} ({folder / 'test' / 'summary.json'})")
+    return card, results
+
+
+def demo(output: Path | str, *, device: str = "auto") -> tuple[ModelCard, list[CaseResult]]:
+    """Generate tumour phantoms in `output`/dataset, and run the whole job into `output`/experiment."""
+    folder = Path(output)
+    require_output_folder(folder)
+    if not (folder / "dataset").exists():
+        write_phantom_dataset(folder / "dataset", training=20, test=4)
+        log.info(f"Generated 24 CT phantoms in {folder / 'dataset'}.")
+    return run(folder / "dataset", folder / "experiment", device=device, budget=DEMO_BUDGET, folds=2)
+
+
+def _is_planned(folder: Path, dataset: Path, asked: PlanOptions) -> bool:
+    if not (folder / "plan.json").exists() or not (folder / ORIGIN).exists():
+        return False
+    origin = read_json(folder / ORIGIN, Origin, "Plan again with --overwrite.")
+    return origin.dataset == dataset.resolve() and origin.request == repr(asked)

@@ -1,0 +1,148 @@
+"""`autoseg_train`: trains the folds that are not done, and builds the model from those that are."""
+
+import hashlib
+import logging
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from autoseg.devices import Device, choose_device
+from autoseg.errors import InputError
+from autoseg.inference.flags import Experience
+from autoseg.inference.model import Member, ModelCard, save_model
+from autoseg.pipeline.cross_validation import select_postprocessing, write_validation
+from autoseg.pipeline.experiment import ALL, Experiment
+from autoseg.pipeline.out_of_fold import choose_variant
+from autoseg.planning.fingerprint import Fingerprint
+from autoseg.plans import LOCATOR, Architecture
+from autoseg.postprocessing.steps import Postprocessing
+from autoseg.preprocessing.intensity import looks_hounsfield
+from autoseg.storage import read_json, write_json
+from autoseg.training.scheduler import train_jobs
+
+log = logging.getLogger(__name__)
+
+
+def train(experiment: Path | str, *, folds: Sequence[int | str] = (), device: str = "auto") -> ModelCard:
+    """Train `folds` (every fold of the splits by default), and return the description of the model."""
+    opened = Experiment(Path(experiment))
+    wanted = list(dict.fromkeys(map(str, folds))) or list(opened.splits)
+    if unknown := [fold for fold in wanted if fold != ALL and fold not in opened.splits]:
+        raise InputError(f"{opened.folder} has no fold {unknown[0]}. Choose 0 to {len(opened.splits) - 1}, or all.")
+    chosen_device = choose_device(device)
+    finished = _finished_folds(opened)
+    if pending := [fold for fold in wanted if fold not in finished]:
+        with _claimed(opened, pending):
+            opened.cache.fill(opened.plan)
+            log.info(f"Training fold(s) {', '.join(pending)} on {chosen_device}, {opened.plan.steps} steps each.")
+            names = [(fold, network) for fold in wanted for network in opened.plan.networks]
+            train_jobs([(opened.job(*name), opened.checkpoint(*name)) for name in names], chosen_device)
+    with FileLock(opened.folder / "folds" / "model.lock"):
+        card = _model(opened, chosen_device)
+    _announce(opened, card)
+    return card
+
+
+def _finished_folds(experiment: Experiment) -> list[str]:
+    return [fold for fold in (*experiment.splits, ALL) if experiment.is_finished(fold)]
+
+
+@contextmanager
+def _claimed(experiment: Experiment, folds: Sequence[str]) -> Iterator[None]:
+    with ExitStack() as locks:
+        for fold in folds:
+            try:
+                locks.enter_context(FileLock(experiment.fold_folder(fold) / "training.lock", blocking=False))
+            except Timeout:
+                raise InputError(
+                    f"Another process is training fold {fold} of {experiment.folder}. Wait for it, or name other "
+                    "folds with --fold."
+                ) from None
+        yield
+
+
+def _model(experiment: Experiment, device: Device) -> ModelCard:
+    """The model of the finished folds, built unless it is there already."""
+    plan, folder, finished = experiment.plan, experiment.folder, _finished_folds(experiment)
+    checkpoints = [experiment.checkpoint(fold, name) for fold in finished for name in plan.networks]
+    source = repr([(c.path.parent.name, c.digest, c.path.stat().st_mtime_ns) for c in checkpoints])
+    digest = hashlib.sha256((source + plan.model_dump_json(exclude={"reasons"})).encode()).hexdigest()[:16]
+    validated = [fold for fold in finished if fold != ALL]
+    if card := _stored_card(folder, digest, bool(validated)):
+        return card
+
+    (folder / "model" / "model.json").unlink(missing_ok=True)
+    architectures: Sequence[Architecture] = plan.architectures
+    mirror_axes: Sequence[int] = ()
+    if validated:
+        experiment.cache.fill(plan)
+        scratch = folder / "cache" / "out_of_fold"
+        scratch.mkdir(exist_ok=True)
+        outcome, variants = choose_variant(experiment, validated, device, scratch)
+        selection = select_postprocessing(experiment, outcome.held_out)
+        validation = write_validation(experiment, outcome.held_out, selection.postprocessing)
+        shutil.rmtree(scratch)
+        ensemble = {"choice": outcome.variant.model_dump(), "candidates": [v.model_dump() for v in variants]}
+        evidence = {"folds": validated, **vars(validation), **selection.model_dump(mode="json"), "ensemble": ensemble}
+        write_json(folder / "postprocessing.json", evidence)
+        architectures, mirror_axes = outcome.variant.architectures, outcome.variant.mirror_axes
+        postprocessing, dice = selection.postprocessing, validation.dice_after
+    else:
+        shutil.rmtree(folder / "cv", ignore_errors=True)
+        (folder / "postprocessing.json").unlink(missing_ok=True)
+        status = checkpoints[0].status()
+        postprocessing = Postprocessing.nothing(experiment.origin.labels)
+        dice = status.history[-1].validation_dice if status else None
+    networks = [name for name in plan.networks if name in (*architectures, LOCATOR)]
+    card = ModelCard(
+        channels=experiment.origin.channels,
+        labels=experiment.origin.labels,
+        members=[Member(fold=fold, network=network) for fold in finished for network in networks],
+        mirror_axes=mirror_axes,
+        postprocessing=postprocessing,
+        dice=dice,
+        experience=_experience(experiment.fingerprint),
+        plan=plan.model_copy(update={"reasons": {}}),  # The reasons may quote case ids, and a model is passed around.
+        source_digest=digest,
+    )
+    save_model(folder / "model", card, lambda member: experiment.checkpoint(member.fold, member.network).weights())
+    return card
+
+
+def _stored_card(folder: Path, digest: str, validated: bool) -> ModelCard | None:
+    try:
+        card = read_json(folder / "model" / "model.json", ModelCard, "")
+    except InputError:
+        return None
+    needed = [f"model/{member.file_name}" for member in card.members]
+    needed += ["cv/summary.json", "cv/cases.csv", "cv/predictions", "postprocessing.json"] * validated
+    return card if card.source_digest == digest and all((folder / name).exists() for name in needed) else None
+
+
+def _experience(fingerprint: Fingerprint) -> Experience:
+    cases = fingerprint.cases.values()
+    channels = [[scan.percentiles for scan in scans] for scans in zip(*(case.channels for case in cases), strict=True)]
+    return Experience(
+        spacing_mm=[(min(axis), max(axis)) for axis in zip(*(case.spacing_mm for case in cases), strict=True)],
+        brightest=[(min(scan[-1] for scan in scans), max(scan[-1] for scan in scans)) for scans in channels],
+        hounsfield=[any(looks_hounsfield(scan, declared_ct=True) for scan in scans) for scans in channels],
+    )
+
+
+def _announce(experiment: Experiment, card: ModelCard) -> None:
+    folds = list(dict.fromkeys(member.fold for member in card.members))
+    log.info(f"The model in {experiment.folder / 'model'} is built from fold(s) {', '.join(folds)}.")
+    if folds == [ALL]:
+        log.info("No case was held out, so there is no score and no post-processing.")
+    elif card.dice is not None:
+        steps = [f"{step.kind} for {label.name}" for label in card.postprocessing.labels for step in label.steps]
+        log.info(f"Post-processing: {', '.join(steps) or 'none, as no step gained beyond chance'}.")
+        log.info(f"Cross-validation Dice: {card.dice:.4f} ({experiment.folder / 'cv' / 'summary.json'})")
+    if card.learned_nothing:
+        log.warning(
+            "The model learned nothing, and all its predictions will be flagged. Check that the labels fit their "
+            "images, or plan again with a larger --budget."
+        )

@@ -1,0 +1,109 @@
+"""Puts the rules' decisions together into a plan."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from autoseg.planning import rules
+from autoseg.planning.fingerprint import Fingerprint, medians
+from autoseg.planning.layout import fit_patch, fit_spacing, lay_out
+from autoseg.planning.rules import Decision, Size, times
+from autoseg.plans import Architecture, Plan, Stage
+
+LOCATOR_SHARE = 0.4
+"""Of a fold's work."""
+LOCATOR_VOXELS_ACROSS_LESION = 4
+PATCHES_WORTH_LOCATING = 30
+TWO_ARCHITECTURES_WORK = 100 * rules.MINUTE_OF_WORK
+
+
+def draft_plan(
+    fingerprint: Fingerprint,
+    work: float,
+    most_step_voxels: float,
+    architecture: Architecture | None,
+    training_cases: float,
+    seed: int,
+) -> Plan:
+    """A whole plan for `work` voxels a fold. Its step counts are estimates, which a timed trial may then replace."""
+    both = architecture is None and work >= TWO_ARCHITECTURES_WORK
+    work /= 1 + both
+    size = rules.choose_size(work, most_step_voxels)
+    spacing = rules.choose_spacing(fingerprint, size)
+    patch = rules.choose_patch(fingerprint, spacing.value, size)
+    layout = lay_out(spacing.value, patch.value, size.width, size.layers)
+    patch_mm = spacing.value * layout.patch_size
+    batch_size = rules.choose_batch_size(layout.patch_size, size)
+    locator = _choose_locator(fingerprint, spacing.value, patch_mm, size, work * LOCATOR_SHARE)
+    steps = _steps(work * (1 - LOCATOR_SHARE * bool(locator.value)), batch_size.value, layout.patch_size, size)
+    views = steps * batch_size.value / training_cases * min(patch_mm.min() / rules.large_lesion_mm(fingerprint), 1)
+    family = (
+        Decision(architecture, "as asked") if architecture else rules.choose_architecture(fingerprint, spacing.value)
+    )
+    normalisation = [rules.choose_normalisation(channel) for channel in fingerprint.channels]
+    mirror_axes = rules.choose_mirror_axes(fingerprint)
+    decisions: dict[str, Decision[Any]] = {
+        "spacing": Decision(layout.spacing, spacing.reason),
+        "normalisation": Decision([d.value for d in normalisation], "; ".join(d.reason for d in normalisation)),
+        "skip_air": rules.choose_skip_air(fingerprint),
+        "patch_size": Decision(layout.patch_size, f"{times(patch_mm)} mm: {patch.reason}"),
+        "batch_size": batch_size,
+        "architecture": family,
+        "second_architecture": (
+            Decision("msdensenet" if family.value == "denseunet" else "denseunet", "the budget pays for trying both")
+            if both
+            else Decision(None, "as asked" if architecture else "the budget is better spent on one")
+        ),
+        "levels": Decision(
+            layout.levels,
+            "pooled until a few voxels remain, thick axes last; the width follows the budget",
+        ),
+        "locator": locator,
+        "loss": rules.choose_loss(fingerprint, patch_mm),
+        "foreground_share": (
+            Decision(0.75, "the locator rules out most of the background")
+            if locator.value
+            else rules.choose_foreground_share(fingerprint, patch_mm)
+        ),
+        "mirror_axes": mirror_axes,
+        "test_mirror_axes": Decision(mirror_axes.value, "tried out of fold, and kept only if it pays"),
+        "augmentation": rules.choose_augmentation(spacing.value, layout.patch_size, views),
+        "steps": Decision(steps, "estimated"),
+    }
+    return Plan(
+        **{name: decision.value for name, decision in decisions.items()},
+        learning_rate=float(f"{0.02 * min((2000 / steps) ** 0.3, 1):.2g}"),
+        weight_decay=0.05,
+        selection_seconds=float(f"{10 * math.sqrt(work / rules.MINUTE_OF_WORK):.2g}"),
+        seed=seed,
+        reasons={name: decision.reason for name, decision in decisions.items()},
+    )
+
+
+def _steps(work: float, batch_size: int, patch_size: tuple[int, ...], size: Size) -> int:
+    return max(round(work / (batch_size * math.prod(patch_size) * size.width**2)), 1)
+
+
+def _choose_locator(
+    fingerprint: Fingerprint, fine_spacing: np.ndarray, patch_mm: np.ndarray, size: Size, work: float
+) -> Decision[Stage | None]:
+    scan = medians(fingerprint.body_mm)
+    patches = float(np.maximum(scan / patch_mm, 1).prod())
+    share = max(label.image_share.median for label in fingerprint.labels.values())
+    if patches < PATCHES_WORTH_LOCATING or share > 0.005:
+        return Decision(None, "the patch sees enough of the scan")
+    coarsest_mm = rules.small_lesion_mm(fingerprint) / LOCATOR_VOXELS_ACROSS_LESION
+    spacing = fit_spacing(medians(fingerprint.spacing_mm), scan, size.step_voxels / 2, coarsest_mm)
+    if spacing.prod() < 2.5 * fine_spacing.prod():
+        return Decision(None, "lesions are too small to be found at a coarser spacing")
+    layout = lay_out(spacing, fit_patch(spacing, scan, size.step_voxels / 2), size.width, size.layers)
+    stage = Stage(
+        spacing=layout.spacing,
+        patch_size=layout.patch_size,
+        batch_size=2,
+        steps=_steps(work, 2, layout.patch_size, size),
+        foreground_share=0.5,
+        levels=layout.levels,
+    )
+    return Decision(stage, f"a scan holds {patches:.0f} patches, so a coarse network first finds where to look")

@@ -1,0 +1,71 @@
+"""Short timings on the device, from which the planner learns what a budget buys."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import psutil
+import torch
+
+from autoseg.devices import Device, keep_freed_memory, torch_threads
+from autoseg.networks.denseunet import DenseUnet
+from autoseg.planning.layout import lay_out
+from autoseg.resources import core_count
+from autoseg.training.scheduler import groups, take_turns
+from autoseg.training.trainer import Job, Trainer
+
+BYTES_PER_VOXEL = 700
+"""What training the standard network holds for each voxel of a step, in 16-bit precision."""
+WARM_UP_STEPS = 2
+
+
+def voxels_per_second(device: Device) -> float:
+    """The standard network's training speed, as a power of two so that noise seldom changes the plan."""
+    keep_freed_memory()
+    side, batch = (96, 4) if device.is_cuda else (32, 2)
+    levels = lay_out(np.ones(3), np.full(3, 32), width=1, layers=2).levels
+    with torch.random.fork_rng(devices=[]):
+        network = DenseUnet(1, 2, levels).to(device.place, memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+        image = torch.randn(batch, 1, side, side, side).to(device.place)
+    seconds = []
+    with torch_threads(1):
+        for _ in range(6):
+            started = time.perf_counter()
+            with device.autocast():
+                logits = network(image)
+            logits.square().mean().backward()
+            device.synchronise()
+            seconds.append(time.perf_counter() - started)
+    # A whole step also loads, augments and updates, and cores do not scale perfectly.
+    speed = 0.65 * image.numel() / min(seconds) * (1 if device.is_cuda else core_count() ** 0.85 * 1.1)
+    return float(1.7e6 * 2 ** np.round(np.log2(speed / 1.7e6)))
+
+
+def most_step_voxels(device: Device, folds: int) -> float:
+    """The largest step of the standard network that the device's memory holds with room to spare."""
+    if device.is_cuda:
+        memory = torch.cuda.mem_get_info()[1] * torch.cuda.get_per_process_memory_fraction()
+    else:
+        memory = psutil.virtual_memory().total / device.lanes(folds)[0]
+    return 0.4 * memory / (BYTES_PER_VOXEL * device.precision.itemsize / 2)
+
+
+def seconds_per_step(jobs: Sequence[Job], lanes: tuple[int, int], device: Device, seconds: float) -> float:
+    """The wall time that one step adds when `jobs` train side by side, timed on the real trainer and data."""
+    trainers = next(groups(jobs if device.is_cuda else jobs[: lanes[0]], device))
+    stepped: Counter[Trainer] = Counter()
+    marks: list[float] = []
+
+    def after_step(trainer: Trainer) -> bool:
+        stepped[trainer] += 1
+        if min(stepped[other] for other in trainers) < WARM_UP_STEPS:
+            return True
+        if device.is_cuda and stepped.total() % (8 * len(trainers)) == 0:
+            device.synchronise()
+        marks.append(time.perf_counter())
+        return marks[-1] - marks[0] < seconds or len(marks) <= 2 * len(trainers)
+
+    take_turns(trainers, device, lanes, after_step)
+    device.synchronise()
+    return (time.perf_counter() - marks[0]) / (len(marks) - 1)

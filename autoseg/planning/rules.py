@@ -1,0 +1,184 @@
+"""The planner's rules: pure functions from the fingerprint and the affordable work to a value and its reason.
+
+Work is counted in voxels that the standard network could train on, per fold. docs/planner.md has the measurements.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from autoseg.geometry import AXES
+from autoseg.planning.fingerprint import ChannelSummary, Fingerprint, medians
+from autoseg.planning.layout import THICK_RATIO, fit_patch, fit_spacing
+from autoseg.plans import Architecture, Augmentation, Loss, Normalisation
+
+T = TypeVar("T")
+
+MINUTE_OF_WORK = 1.7e8
+"""What two recent CPU cores get through in a minute."""
+VOXELS_ACROSS_LESION = 7
+CONTEXT_IN_LESIONS = 2.2
+TINY_SHARE = 0.002
+BALANCED_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Decision(Generic[T]):
+    value: T
+    reason: str
+
+
+@dataclass(frozen=True)
+class Size:
+    """How large a step the work pays for."""
+
+    step_voxels: float
+    width: float
+    layers: int
+
+
+def choose_size(work: float, most_step_voxels: float) -> Size:
+    """More work buys steps, voxels a step and width together, as none of them pays for long alone."""
+    minutes = work / MINUTE_OF_WORK
+    width, layers = (1, 2) if minutes < 30 else (1.5, 2) if minutes < 500 else (2, 2) if minutes < 8000 else (2, 3)
+    wanted = 100_000 * (minutes / width**2) ** 0.45
+    return Size(float(np.clip(wanted, 30_000, min(most_step_voxels / width, 6e6))), width, layers)
+
+
+def small_lesion_mm(fingerprint: Fingerprint) -> float:
+    """The diameter of a ball as large as the smaller lesions of the smallest label."""
+    return 20 * (3 * min(label.lesion_ml.low for label in fingerprint.labels.values()) / (4 * math.pi)) ** (1 / 3)
+
+
+def large_lesion_mm(fingerprint: Fingerprint) -> float:
+    return max(float(medians(label.extent_mm).max()) for label in fingerprint.labels.values())
+
+
+def choose_spacing(fingerprint: Fingerprint, size: Size) -> Decision[np.ndarray]:
+    native, scan = medians(fingerprint.spacing_mm), medians(fingerprint.body_mm)
+    context = np.minimum(scan, CONTEXT_IN_LESIONS * large_lesion_mm(fingerprint))
+    small = small_lesion_mm(fingerprint)
+    spacing = fit_spacing(native, context, size.step_voxels / 2, coarsest_mm=small / VOXELS_ACROSS_LESION)
+    if np.allclose(spacing, native):
+        return Decision(spacing, f"the scans' median; small lesions are {small:.0f} mm across")
+    return Decision(
+        spacing,
+        f"coarser than the scans' {times(native)} mm, so that the budget covers {times(context)} mm of context; "
+        f"small lesions ({small:.0f} mm) stay {small / spacing.min():.0f} voxels across",
+    )
+
+
+def choose_patch(fingerprint: Fingerprint, spacing: np.ndarray, size: Size) -> Decision[np.ndarray]:
+    scan = medians(fingerprint.body_mm)
+    thick = int(spacing.argmax())
+    if spacing[thick] >= THICK_RATIO * np.median(spacing):
+        scan[thick] = spacing[thick]
+        return Decision(
+            fit_patch(spacing, scan, size.step_voxels / 6),
+            f"single slices, since {spacing[thick]:.3g} mm is too far for neighbouring ones to say much",
+        )
+    patch = fit_patch(spacing, scan, size.step_voxels / 2)
+    if np.all(patch * spacing >= 0.99 * scan):
+        largest = np.array([spread.high for spread in fingerprint.body_mm])
+        return Decision(fit_patch(spacing, largest, size.step_voxels / 2), "the whole of a typical scan")
+    return Decision(patch, f"as much as the budget allows of the typical {times(scan)} mm scan")
+
+
+def choose_batch_size(patch_size: tuple[int, ...], size: Size) -> Decision[int]:
+    count = int(np.clip(size.step_voxels / math.prod(patch_size) + 0.2, 2, 64))
+    if count == 2:
+        return Decision(2, "the smallest that batch normalisation works with, for the most steps")
+    return Decision(count, "patches are small, so several fill a step")
+
+
+def choose_normalisation(channel: ChannelSummary) -> Decision[Normalisation]:
+    if channel.hounsfield:
+        centre, scale = round(channel.foreground_mean), round(max(channel.foreground_sd, 20))
+        return Decision(
+            Normalisation(scheme="hounsfield", centre=centre, scale=scale),
+            f"{channel.name} is in Hounsfield units, so every scan gets one window, on the labels' {centre} ± {scale}",
+        )
+    if channel.uptake:
+        scale = float(f"{channel.foreground_mean / 6:.2g}")
+        return Decision(
+            Normalisation(scheme="fixed", scale=scale),
+            f"{channel.name} is uptake in one unit, which a per-scan scale would hide; it is compressed above {scale:g}",
+        )
+    return Decision(Normalisation(scheme="zscore"), f"{channel.name} has no fixed scale, so each scan is standardised")
+
+
+def choose_skip_air(fingerprint: Fingerprint) -> Decision[bool]:
+    ct = next((channel for channel in fingerprint.channels if channel.hounsfield), None)
+    if ct is None:
+        return Decision(False, "no channel tells air from tissue for certain")
+    if ct.labels_in_air:
+        return Decision(False, "some labels lie outside the body")
+    return Decision(True, "no label lies in the air around the body")
+
+
+def choose_architecture(fingerprint: Fingerprint, spacing: np.ndarray) -> Decision[Architecture]:
+    slices = max(float((medians(label.extent_mm) / spacing).min()) for label in fingerprint.labels.values())
+    if slices <= 5 and large_lesion_mm(fingerprint) / spacing.min() <= 20:
+        return Decision("msdensenet", f"lesions are small and {slices:.0f} voxels deep, which its cheap steps suit")
+    return Decision("denseunet", f"lesions are {slices:.0f} or more voxels across, which its deeper path suits")
+
+
+def choose_loss(fingerprint: Fingerprint, patch_mm: np.ndarray) -> Decision[Loss]:
+    patch_ml = float(patch_mm.prod()) / 1000
+    labels = fingerprint.labels.values()
+    share = min(label.volume_ml.median for label in labels) / patch_ml
+    if share < TINY_SHARE:
+        return Decision("tversky_cross_entropy", f"a label fills {share:.2%} of a patch, so misses weigh more")
+    if min(label.image_share.low for label in labels) > BALANCED_SHARE:
+        return Decision("cross_entropy", "every label fills a quarter of its scans, so there is no imbalance to offset")
+    return Decision("dice_cross_entropy", "Dice offsets the background's bulk, and cross-entropy steadies it")
+
+
+def choose_foreground_share(fingerprint: Fingerprint, patch_mm: np.ndarray) -> Decision[float]:
+    patches = float(np.maximum(medians(fingerprint.body_mm) / patch_mm, 1).prod())
+    if patches < 8:
+        return Decision(0.33, "most patches meet a label anyway")
+    return Decision(0.5, f"a scan holds {patches:.0f} patches, and few would meet a label by chance")
+
+
+def choose_mirror_axes(fingerprint: Fingerprint) -> Decision[tuple[int, ...]]:
+    sided = fingerprint.sided_axes
+    ties = [
+        next(
+            f"{name} along {AXES[axis]}, by {label.sides[AXES[axis]]}"
+            for name, label in fingerprint.labels.items()
+            if AXES[axis] in label.sides
+        )
+        for axis in sided
+    ]
+    reason = f"tied to a side: {'; '.join(ties)}" if ties else "no label is tied to a side"
+    return Decision(tuple(axis for axis in range(3) if axis not in sided), reason)
+
+
+def choose_augmentation(spacing: np.ndarray, patch_size: tuple[int, ...], views: float) -> Decision[Augmentation]:
+    """`views` is how often training sees each labelled case. The more often, the more it must be varied."""
+    strength = float(np.clip(math.log10(max(views, 1)) / 2, 0.4, 1.5))
+    patch_mm = spacing * patch_size
+    # A turn about one axis mixes the other two, which must be alike in spacing and in length.
+    turnable = [
+        np.ptp(np.log(np.delete(spacing, axis))) < math.log(2.5)
+        and np.ptp(np.log(np.delete(patch_mm, axis))) < math.log(3)
+        for axis in range(3)
+    ]
+    augmentation = Augmentation(
+        rotation_degrees=[round(20 * strength) * free for free in turnable],
+        zoom=round(1 + 0.2 * strength, 2),
+        stretch=round(1 + 0.05 * strength, 2),
+        spatial_share=round(min(0.7 * strength, 0.9), 2),
+        gain=round(1 + 0.15 * strength, 2),
+        offset=round(0.1 * strength, 2),
+        noise=round(0.1 * strength, 2),
+    )
+    word = "light" if strength < 0.8 else "moderate" if strength < 1.2 else "strong"
+    return Decision(augmentation, f"{word}, as each case is seen about {views:.0f} times")
+
+
+def times(values: np.ndarray | tuple[float, ...]) -> str:
+    return " x ".join(f"{value:.0f}" if value >= 100 else f"{value:.3g}" for value in values)

@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import Field
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from autoseg.devices import Device
 from autoseg.errors import InputError
@@ -85,7 +85,7 @@ class Model:
     def __init__(self, folder: Path, device: Device) -> None:
         self.device = device
         self.card = card = read_json(folder / "model.json", ModelCard, RESTORE)
-        networks = defaultdict(list)
+        networks = defaultdict[str, list[nn.Module]](list)
         for member in card.members:
             path = folder / member.file_name
             try:

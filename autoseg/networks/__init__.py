@@ -18,7 +18,11 @@ def build_network(plan: Plan, labels: LabelSet, seed: int = 0) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         network = FAMILIES[plan.architecture](len(plan.normalisation), outputs, plan.levels)
-    return network.to(memory_format=torch.channels_last_3d)
+    return channels_last(network)
+
+
+def channels_last(network: nn.Module) -> nn.Module:
+    return network.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
 
 
 def label_probabilities(logits: Tensor, labels: LabelSet) -> Tensor:
@@ -31,4 +35,4 @@ def freeze(network: nn.Module) -> nn.Module:
     for module in list(network.eval().modules()):
         if isinstance(module, Unit):
             module.fold_norm()
-    return network.requires_grad_(False).to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+    return channels_last(network.requires_grad_(False))

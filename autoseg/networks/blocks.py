@@ -21,11 +21,10 @@ class Convolution(nn.Conv3d):
         super().__init__(inputs, outputs, tuple(kernel), tuple(stride), padding, bias=bias)  # type: ignore[arg-type]
 
     def forward(self, maps: Tensor) -> Tensor:
-        depth, *in_plane = map(int, self.padding)
-        if depth and maps.shape[2] <= self.kernel_size[0] and maps.is_cpu:
-            # On the CPU, bfloat16 weight gradients are wrong when the padded first axis is this shallow.
-            padded = functional.pad(maps, (0, 0, 0, 0, depth, depth))
-            return functional.conv3d(padded, self.weight, self.bias, self.stride, (0, *in_plane))
+        if maps.is_cpu and any(size < kernel for size, kernel in zip(maps.shape[2:], self.kernel_size, strict=True)):
+            # On the CPU, a convolution that pads an axis shorter than its kernel gets wrong bfloat16 weight gradients.
+            padded = functional.pad(maps, [int(side) for side in reversed(self.padding) for _ in range(2)])
+            return functional.conv3d(padded, self.weight, self.bias, self.stride)
         return super().forward(maps)
 
 

@@ -102,7 +102,7 @@ def make_folds(
     for index in order:
         of_its_kind = label_counts[:, rarest[index].argmin()] * volumes[index].any()
         fold = np.lexsort(
-            (random.random(count), list(map(len, held)), patient_counts, of_its_kind, patient_counts > 0)
+            (random.random(count), np.array(list(map(len, held))), patient_counts, of_its_kind, patient_counts > 0)
         )[0]
         held[fold] += groups[index]
         label_counts[fold] += volumes[index] > 0

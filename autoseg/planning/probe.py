@@ -9,6 +9,7 @@ import psutil
 import torch
 
 from autoseg.devices import Device, keep_freed_memory, torch_threads
+from autoseg.networks import channels_last
 from autoseg.networks.denseunet import DenseUnet
 from autoseg.planning.layout import lay_out
 from autoseg.resources import core_count
@@ -26,7 +27,7 @@ def voxels_per_second(device: Device) -> float:
     side, batch = (96, 4) if device.is_cuda else (32, 2)
     levels = lay_out(np.ones(3), np.full(3, 32), width=1, layers=2).levels
     with torch.random.fork_rng(devices=[]):
-        network = DenseUnet(1, 2, levels).to(device.place, memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+        network = channels_last(DenseUnet(1, 2, levels)).to(device.place)
         image = torch.randn(batch, 1, side, side, side).to(device.place)
     seconds = []
     with torch_threads(1):

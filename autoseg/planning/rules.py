@@ -101,10 +101,10 @@ def choose_normalisation(channel: ChannelSummary) -> Decision[Normalisation]:
             f"{channel.name} is in Hounsfield units, so every scan gets one window, on the labels' {centre} ± {scale}",
         )
     if channel.uptake:
-        scale = float(f"{channel.foreground_mean / 6:.2g}")
+        knee = float(f"{channel.foreground_mean / 6:.2g}")
         return Decision(
-            Normalisation(scheme="fixed", scale=scale),
-            f"{channel.name} is uptake in one unit, which a per-scan scale would hide; it is compressed above {scale:g}",
+            Normalisation(scheme="fixed", scale=knee),
+            f"{channel.name} is uptake in one unit, which a per-scan scale would hide; compressed above {knee:g}",
         )
     return Decision(Normalisation(scheme="zscore"), f"{channel.name} has no fixed scale, so each scan is standardised")
 

@@ -68,6 +68,6 @@ class Resampler:
         return stack if same[0] else np.tensordot(across, stack, axes=1)
 
 
-def _span(used: np.ndarray) -> slice:
+def _span(used: np.ndarray | np.bool_) -> slice:
     indices = np.flatnonzero(used)
     return slice(int(indices[0]), int(indices[-1]) + 1) if indices.size else slice(0, 0)

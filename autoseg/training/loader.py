@@ -84,10 +84,10 @@ class PatchLoader(SlimDataLoaderBase):
         classes = torch.zeros((self.batch_size, 3, *size), dtype=torch.uint8, device=self._place)
         for sample, (case, start, stop) in enumerate(zip(draw.cases, starts.tolist(), stops.tolist(), strict=True)):
             source = (slice(None), *map(slice, start, stop))
-            target = (sample, slice(None), *(slice(b - a) for a, b in zip(start, stop, strict=True)))
+            target = (slice(None), *(slice(b - a) for a, b in zip(start, stop, strict=True)))
             for crops, array in zip((image, classes), self._read(self._data[case]), strict=True):
-                crops[target].copy_(array[source], non_blocking=True)
-            classes[target][:2] += 1
+                crops[sample][target].copy_(array[source], non_blocking=True)
+            classes[sample][target][:2] += 1
 
         linear = draw.matrices * patch / size[:, None]
         shift = (2 * (draw.centres - starts) + 1) / size - 1

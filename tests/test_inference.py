@@ -1,0 +1,90 @@
+import numpy as np
+import pytest
+import torch
+from builders import TUMOUR, ball, make_plan
+from hypothesis import given
+from hypothesis import strategies as st
+
+from autoseg import devices
+from autoseg.devices import Device, choose_device
+from autoseg.errors import InputError
+from autoseg.inference.ensemble import Ensemble
+from autoseg.inference.locating import contour_candidates, find_candidates
+from autoseg.inference.tiling import predict_tiled
+from autoseg.preprocessing.resampling import whole
+from autoseg.preprocessing.transform import Placement
+
+EXACT = Device(torch.device("cpu"), torch.float32)
+
+
+@given(st.tuples(*[st.integers(1, 45)] * 3), st.sampled_from([1, 8000, 20_000, 10**9]))
+def test_tiles_blend_to_the_whole_result_within_the_memory_limit(shape, most_voxels):
+    plan, image = make_plan(), torch.randn(2, *shape, generator=torch.Generator().manual_seed(0))
+    shares = []
+
+    def predict(tile):
+        assert tile[0].numel() <= max(most_voxels, np.prod(plan.patch_size))
+        assert all(side >= 16 and side % 4 == 0 for side in tile.shape[1:])
+        return tile.sigmoid()
+
+    torch.testing.assert_close(predict_tiled(predict, image, plan, most_voxels, shares.append), image.sigmoid())
+    assert sum(shares) == pytest.approx(1)
+
+
+def test_blending_trusts_the_middle_of_a_tile():
+    def wrong_at_the_ends(tile):
+        maps = torch.ones_like(tile)
+        maps[..., [0, -1]] = 0
+        return maps
+
+    assert predict_tiled(wrong_at_the_ends, torch.zeros(1, 16, 16, 48), make_plan(), 1)[..., 1:-1].min() > 0.99
+
+
+def voting(probability):
+    return lambda image: torch.cat([torch.log(1 - probability(image)), torch.log(probability(image))], dim=1)
+
+
+@pytest.mark.parametrize("mirror_axes", [(), (2,), (0, 1, 2)])
+def test_every_member_has_an_equal_say(mirror_axes):
+    votes = [0.1, 0.2, 0.4, 0.8, 0.95]
+    members = [voting(lambda image, vote=vote: torch.full_like(image, vote)) for vote in votes]
+    maps = Ensemble(members, make_plan(), TUMOUR, EXACT, mirror_axes)(np.zeros((1, 5, 6, 7), np.float16))
+    np.testing.assert_allclose(maps, np.mean(votes), rtol=1e-5)
+
+
+def test_mirror_images_are_turned_back_and_each_is_seen():
+    image, seen = np.random.default_rng(0).uniform(0.1, 0.9, (1, 16, 16, 16)).astype(np.float32), set()
+
+    def echo(view):
+        seen.add(float(view[0, 0, 0, 0, 0]))
+        return view
+
+    np.testing.assert_allclose(Ensemble([voting(echo)] * 3, make_plan(), TUMOUR, EXACT, (0, 2))(image), image, 1e-5)
+    assert seen == {float(image[0, first, 0, last]) for first in (0, -1) for last in (0, -1)}
+
+
+def test_the_fine_stage_keeps_whole_what_the_locator_touched_and_nothing_else():
+    shape, coarse_shape = (60, 60, 60), (20, 20, 20)
+    tumour, bystander = ball(shape, (30, 30, 27), 7), ball(shape, (30, 30, 41), 3)
+    coarse = ball(coarse_shape, (10, 10, 9.5), 1.5)[None].astype(np.float32)
+    cropped = (slice(5, 60),) * 3
+    fine = Placement(shape, shape, cropped, (1, 1, 1))
+    boxes = find_candidates(coarse, Placement(shape, coarse_shape, whole(coarse_shape), (3, 3, 3)), fine)
+    image = (tumour | bystander)[cropped][None].astype(np.float32)
+    assert np.array_equal(contour_candidates(lambda view: view, image, boxes, (32, 32, 32), 1)[0], tumour[cropped])
+
+
+def test_a_card_that_torch_cannot_use_is_pointed_out(monkeypatch, caplog):
+    monkeypatch.setattr(devices, "_nvidia_card_present", lambda: True)
+    monkeypatch.setattr(torch.version, "cuda", None)
+    assert not choose_device().is_cuda
+    assert "NVIDIA card" in caplog.text and "without CUDA" in caplog.text
+    with pytest.raises(InputError, match="without CUDA"):
+        choose_device("cuda")
+
+
+@pytest.mark.parametrize(("capability", "precision"), [((6, 1), torch.float16), ((8, 6), torch.bfloat16)])
+def test_precision_follows_the_card(monkeypatch, capability, precision):
+    monkeypatch.setattr(devices, "_cuda_obstacle", lambda: None)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    assert choose_device().precision == precision

@@ -1,0 +1,73 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from builders import TUMOUR, label_set, make_plan
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from autoseg.networks import FAMILIES, build_network, channels_last, freeze
+from autoseg.networks.blocks import Convolution, Head, upsampling
+
+spacings = st.tuples(*[st.sampled_from([0.7, 1, 1.6, 3, 10])] * 3)
+patches = st.tuples(st.integers(1, 24), st.integers(8, 40), st.integers(8, 40))
+
+
+@pytest.mark.parametrize("architecture", FAMILIES)
+@settings(max_examples=15)
+@given(spacing=spacings, patch=patches)
+def test_every_layout_runs_and_folding_the_norm_changes_nothing(architecture, spacing, patch):
+    plan = make_plan(spacing, patch, architecture=architecture)
+    network = build_network(plan, label_set(a=1, b=2))
+    image = torch.randn(2, 1, *plan.patch_size, generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        assert network(image).shape == (2, 3, *plan.patch_size)
+        expected = network.eval()(image)
+        torch.testing.assert_close(freeze(network)(image), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_the_head_puts_each_finer_voxel_in_its_own_cell():
+    head = Head(4, 2, (1, 1, 1), (1, 2, 2))
+    maps = torch.zeros(1, 4, 3, 3, 3)
+    changed = maps.clone()
+    changed[0, :, 1, 2, 0] = 1
+    moved = (head(changed) != head(maps))[0].any(dim=0).nonzero().tolist()
+    assert moved == [[1, 4, 0], [1, 4, 1], [1, 5, 0], [1, 5, 1]]
+
+
+def test_building_a_network_leaves_the_global_random_state_alone():
+    before = torch.get_rng_state()
+    build_network(make_plan(), TUMOUR, seed=3)
+    assert torch.equal(before, torch.get_rng_state())
+
+
+def gradient_error(layer, inputs, size):
+    random = torch.Generator().manual_seed(0)
+    maps = torch.randn(2, inputs, *size, generator=random).to(memory_format=torch.channels_last_3d).requires_grad_()
+    wanted = [channels_last(layer).weight, maps]
+    exact = layer(maps)
+    direction = torch.randn(exact.shape, generator=random)
+    with torch.autocast("cpu", torch.bfloat16):
+        rough = layer(maps)
+    pairs = zip(
+        torch.autograd.grad(exact, wanted, direction), torch.autograd.grad(rough, wanted, direction), strict=True
+    )
+    return np.max([float((a - b).norm() / a.norm()) for a, b in pairs])
+
+
+@pytest.mark.parametrize("kernel", list(itertools.product((1, 3), repeat=3)), ids=str)
+def test_bfloat16_gradients_match_float32_however_thin_the_maps(kernel):
+    """Errors come from axes about as short as the kernel, so sizes of 1 to 4 stand for all that a plan can give."""
+    for inputs, size in itertools.product((1, 48), itertools.product((1, 2, 3, 4), (1, 2, 3, 8), (1, 2, 3, 8))):
+        assert gradient_error(Convolution(inputs, 16, kernel), inputs, size) < 0.03, (inputs, size)
+
+
+@pytest.mark.parametrize("stride", list(itertools.product((1, 2), repeat=3)), ids=str)
+def test_bfloat16_gradients_of_strided_layers_match_float32(stride):
+    overlapping = [2 * step if step > 1 else 3 for step in stride]
+    for size in itertools.product((1, 2, 3), (1, 2, 4), (1, 4)):
+        finer = np.multiply(size, stride).tolist()
+        assert gradient_error(Convolution(16, 32, stride, stride), 16, finer) < 0.03, size
+        assert gradient_error(Convolution(2, 16, overlapping, stride), 2, finer) < 0.03, size
+        assert gradient_error(upsampling(32, 16, stride), 32, size) < 0.03, size

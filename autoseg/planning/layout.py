@@ -7,8 +7,6 @@ import numpy as np
 from autoseg.plans import Level
 
 WIDTHS = (16, 32, 64, 96, 128, 160, 192)
-THICK_RATIO = 4
-"""Slices this much thicker than their pixels share too little with their neighbours for a 3D kernel."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +18,7 @@ class Layout:
 
 def spacing_at(native_mm: np.ndarray, least_mm: float) -> np.ndarray:
     """No finer than `least_mm`, except that an axis which is nearly there is not resampled."""
-    return np.where(native_mm * 1.15 >= least_mm, native_mm, least_mm)
+    return np.where(native_mm * 1.3 >= least_mm, native_mm, least_mm)
 
 
 def fit_spacing(native_mm: np.ndarray, context_mm: np.ndarray, voxels: float, coarsest_mm: float) -> np.ndarray:
@@ -31,12 +29,11 @@ def fit_spacing(native_mm: np.ndarray, context_mm: np.ndarray, voxels: float, co
     return spacing_at(native_mm, float(f"{least:.2g}"))
 
 
-def fit_patch(spacing: np.ndarray, scan_mm: np.ndarray, voxels: float) -> np.ndarray:
-    """A cube in millimetres, cut to the scan's size, of about `voxels` voxels."""
-    scan = np.maximum(scan_mm / spacing, 1)
-    side_mm = float(scan_mm.max())
-    while (patch := np.clip(side_mm / spacing, 1, scan)).prod() > voxels:
-        side_mm /= 1.02
+def fit_patch(spacing: np.ndarray, context_mm: np.ndarray, scan_mm: np.ndarray, voxels: float) -> np.ndarray:
+    """The context, shrunk or grown within the scan to about `voxels` voxels."""
+    scan, zoom = np.maximum(scan_mm / spacing, 1), float((scan_mm / context_mm).max())
+    while (patch := np.clip(zoom * context_mm / spacing, 1, scan)).prod() > voxels:
+        zoom /= 1.02
     return patch
 
 

@@ -30,14 +30,16 @@ def draft_plan(
     both = architecture is None and work >= TWO_ARCHITECTURES_WORK
     work /= 1 + both
     size = rules.choose_size(work, most_step_voxels)
-    spacing = rules.choose_spacing(fingerprint, size)
-    patch = rules.choose_patch(fingerprint, spacing.value, size)
+    view = rules.choose_view(fingerprint, size)
+    spacing = rules.choose_spacing(fingerprint, view)
+    patch = rules.choose_patch(view, spacing.value)
     layout = lay_out(spacing.value, patch.value, size.width, size.layers)
     patch_mm = spacing.value * layout.patch_size
     batch_size = rules.choose_batch_size(layout.patch_size, size)
     locator = _choose_locator(fingerprint, spacing.value, patch_mm, size, work * LOCATOR_SHARE)
     steps = _steps(work * (1 - LOCATOR_SHARE * bool(locator.value)), batch_size.value, layout.patch_size, size)
-    views = steps * batch_size.value / training_cases * min(patch_mm.min() / rules.large_lesion_mm(fingerprint), 1)
+    lesion_mm = np.max([medians(label.extent_mm) for label in fingerprint.labels.values()], axis=0)
+    views = steps * batch_size.value / training_cases * float(np.minimum(patch_mm / lesion_mm, 1).prod())
     family = (
         Decision(architecture, "as asked") if architecture else rules.choose_architecture(fingerprint, spacing.value)
     )
@@ -97,7 +99,8 @@ def _choose_locator(
     spacing = fit_spacing(medians(fingerprint.spacing_mm), scan, size.step_voxels / 2, coarsest_mm)
     if spacing.prod() < 2.5 * fine_spacing.prod():
         return Decision(None, "lesions are too small to be found at a coarser spacing")
-    layout = lay_out(spacing, fit_patch(spacing, scan, size.step_voxels / 2), size.width, size.layers)
+    patch = fit_patch(spacing, np.full(3, scan.min()), scan, size.step_voxels / 2)
+    layout = lay_out(spacing, patch, size.width, size.layers)
     stage = Stage(
         spacing=layout.spacing,
         patch_size=layout.patch_size,

@@ -11,14 +11,16 @@ import numpy as np
 
 from autoseg.geometry import AXES
 from autoseg.planning.fingerprint import ChannelSummary, Fingerprint, medians
-from autoseg.planning.layout import THICK_RATIO, fit_patch, fit_spacing
+from autoseg.planning.layout import fit_patch, fit_spacing
 from autoseg.plans import Architecture, Augmentation, Loss, Normalisation
 
 T = TypeVar("T")
 
 MINUTE_OF_WORK = 1.7e8
 """What two recent CPU cores get through in a minute."""
-VOXELS_ACROSS_LESION = 7
+VOXELS_ACROSS_SMALL_LESION = 7
+VOXELS_ACROSS_TYPICAL_LESION = 13
+THICK_SLICE_MM = 6.5
 CONTEXT_IN_LESIONS = 2.2
 TINY_SHARE = 0.002
 BALANCED_SHARE = 0.25
@@ -47,43 +49,60 @@ def choose_size(work: float, most_step_voxels: float) -> Size:
     return Size(float(np.clip(wanted, 30_000, min(most_step_voxels / width, 6e6))), width, layers)
 
 
+def ball_mm(volume_ml: float) -> float:
+    return 20 * (3 * volume_ml / (4 * math.pi)) ** (1 / 3)
+
+
 def small_lesion_mm(fingerprint: Fingerprint) -> float:
-    """The diameter of a ball as large as the smaller lesions of the smallest label."""
-    return 20 * (3 * min(label.lesion_ml.low for label in fingerprint.labels.values()) / (4 * math.pi)) ** (1 / 3)
+    """The diameter of the smaller lesions of the smallest label."""
+    return ball_mm(min(label.lesion_ml.low for label in fingerprint.labels.values()))
 
 
 def large_lesion_mm(fingerprint: Fingerprint) -> float:
     return max(float(medians(label.extent_mm).max()) for label in fingerprint.labels.values())
 
 
-def choose_spacing(fingerprint: Fingerprint, size: Size) -> Decision[np.ndarray]:
+@dataclass(frozen=True)
+class View:
+    """What a patch should show, what it could show at most, and the voxels that it may have for it."""
+
+    context_mm: np.ndarray
+    scan_mm: np.ndarray
+    voxels: float
+    single_slices: bool
+
+
+def choose_view(fingerprint: Fingerprint, size: Size) -> View:
     native, scan = medians(fingerprint.spacing_mm), medians(fingerprint.body_mm)
+    single_slices = bool(native.max() >= max(THICK_SLICE_MM, 3 * np.median(native)))
+    if single_slices:
+        scan[native.argmax()] = native.max()
     context = np.minimum(scan, CONTEXT_IN_LESIONS * large_lesion_mm(fingerprint))
-    small = small_lesion_mm(fingerprint)
-    spacing = fit_spacing(native, context, size.step_voxels / 2, coarsest_mm=small / VOXELS_ACROSS_LESION)
+    return View(context, scan, size.step_voxels / (8 if single_slices else 2), single_slices)
+
+
+def choose_spacing(fingerprint: Fingerprint, view: View) -> Decision[np.ndarray]:
+    """As coarse as the context needs, until lesions would have too few voxels to be outlined."""
+    native, small = medians(fingerprint.spacing_mm), small_lesion_mm(fingerprint)
+    typical = ball_mm(min(label.volume_ml.median for label in fingerprint.labels.values()))
+    coarsest = min(small / VOXELS_ACROSS_SMALL_LESION, typical / VOXELS_ACROSS_TYPICAL_LESION)
+    spacing = fit_spacing(native, view.context_mm, view.voxels, coarsest)
     if np.allclose(spacing, native):
         return Decision(spacing, f"the scans' median; small lesions are {small:.0f} mm across")
     return Decision(
         spacing,
-        f"coarser than the scans' {times(native)} mm, so that the budget covers {times(context)} mm of context; "
+        f"coarser than the scans' {times(native)} mm, so that a patch holds a lesion and its surroundings; "
         f"small lesions ({small:.0f} mm) stay {small / spacing.min():.0f} voxels across",
     )
 
 
-def choose_patch(fingerprint: Fingerprint, spacing: np.ndarray, size: Size) -> Decision[np.ndarray]:
-    scan = medians(fingerprint.body_mm)
-    thick = int(spacing.argmax())
-    if spacing[thick] >= THICK_RATIO * np.median(spacing):
-        scan[thick] = spacing[thick]
-        return Decision(
-            fit_patch(spacing, scan, size.step_voxels / 6),
-            f"single slices, since {spacing[thick]:.3g} mm is too far for neighbouring ones to say much",
-        )
-    patch = fit_patch(spacing, scan, size.step_voxels / 2)
-    if np.all(patch * spacing >= 0.99 * scan):
-        largest = np.array([spread.high for spread in fingerprint.body_mm])
-        return Decision(fit_patch(spacing, largest, size.step_voxels / 2), "the whole of a typical scan")
-    return Decision(patch, f"as much as the budget allows of the typical {times(scan)} mm scan")
+def choose_patch(view: View, spacing: np.ndarray) -> Decision[np.ndarray]:
+    patch = fit_patch(spacing, view.context_mm, view.scan_mm, view.voxels)
+    if view.single_slices:
+        return Decision(patch, f"single slices, since neighbours {spacing.max():.3g} mm apart say little of each other")
+    if np.all(patch * spacing >= 0.99 * view.scan_mm):
+        return Decision(patch, "the whole of a typical scan")
+    return Decision(patch, f"as much as the budget allows of the typical {times(view.scan_mm)} mm scan")
 
 
 def choose_batch_size(patch_size: tuple[int, ...], size: Size) -> Decision[int]:

@@ -1,0 +1,1 @@
+"""Speed and accuracy beside nnU-Net. See docs/performance.md."""

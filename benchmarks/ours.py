@@ -1,0 +1,72 @@
+"""autoseg's measurements, made through the commands and the API as users call them."""
+
+import json
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks.datasets import Datasets
+from benchmarks.timing import script, timed
+
+Figures = dict[str, Any]
+
+TIME_API_PREDICTION = """
+import sys, time, autoseg
+autoseg.predict(*sys.argv[1:])
+started = time.perf_counter()
+autoseg.predict(*sys.argv[1:])
+print(time.perf_counter() - started)
+"""
+
+
+@dataclass(frozen=True)
+class Autoseg:
+    datasets: Datasets
+
+    def experiment(self, name: str, budget: str, one_fold: bool, variant: str = "") -> Path:
+        return self.datasets.work / "experiments" / f"{name}-{budget}{'-one_fold' * one_fold}{variant}"
+
+    def train(
+        self, name: str, budget: str, one_fold: bool, architecture: str = "auto", loss: str | None = None, seed: int = 0
+    ) -> Figures:
+        variant = "" if (architecture, loss, seed) == ("auto", None, 0) else f"-{architecture}-{loss}-{seed}"
+        folder = self.experiment(name, budget, one_fold, variant)
+        flags = ["--budget", budget, "--splits", self.datasets.splits(name, one_fold)]
+        flags += ["--architecture", architecture, "--seed", seed] if variant else []
+        dataset = self.datasets.folder(name)
+        shutil.rmtree(folder, ignore_errors=True)
+        planning = timed(script("autoseg_plan"), dataset, "-o", folder, *flags)
+        plan = json.loads((folder / "plan.json").read_text())
+        if loss:
+            (folder / "plan.json").write_text(json.dumps({**plan, "loss": loss}))
+        training = timed(script("autoseg_train"), folder)
+        summary = json.loads((folder / "cv" / "summary.json").read_text())
+        return {
+            "dice": round(summary["foreground_mean"]["Dice"], 4),
+            "false_components": round(summary["foreground_mean"]["lesions_invented"], 2),
+            **training.figures(),
+            "plan_seconds": round(planning.seconds, 2),
+            "plan_peak_gb": round(planning.peak_gb, 2),
+            **{
+                key: plan[key]
+                for key in ("budget_seconds", "steps", "spacing", "patch_size", "batch_size", "architecture")
+            },
+        }
+
+    def predict(self, model: Path, scan: Path) -> Figures:
+        """The command from a cold start, at its median of three, and the API's second call in one process."""
+        output = self.datasets.work / "predictions"
+        shutil.rmtree(output, ignore_errors=True)
+        runs = [timed(script("autoseg_predict"), model, "-i", scan, "-o", output / str(run)) for run in range(3)]
+        api = timed(sys.executable, "-W", "ignore", "-c", TIME_API_PREDICTION, model, scan, output / "api")
+        median = sorted(runs, key=lambda run: run.seconds)[1]
+        return {**median.figures(), "api_seconds": round(float(api.output.split()[-1]), 2)}
+
+    def start_up(self) -> Figures:
+        wrong_path = (script("autoseg_plan"), self.datasets.work / "absent", "-o", self.datasets.work / "unused")
+        return {
+            "help_seconds": round(sorted(timed(script("autoseg"), "--help").seconds for _ in range(5))[2], 2),
+            "refusal_seconds": round(sorted(timed(*wrong_path, expect=2).seconds for _ in range(5))[2], 2),
+        }

@@ -1,0 +1,189 @@
+import numpy as np
+import pytest
+from builders import TUMOUR, ball, label_set
+from hypothesis import given
+from hypothesis import strategies as st
+
+from autoseg.errors import InputError
+from autoseg.geometry import Grid
+from autoseg.pipeline.options import parse_budget
+from autoseg.planning.budget import Timing, draft_for_steps, fit_to_budget
+from autoseg.planning.fingerprint import summarise
+from autoseg.planning.folds import Split
+from autoseg.planning.measuring import CaseFacts, ChannelFacts, LabelInCase, measure_case
+from autoseg.planning.planner import draft_plan
+from autoseg.planning.rules import MINUTE_OF_WORK
+from autoseg.plans import Plan
+
+CT, MRI, PET = (-1000, -1000, -100, 0, 50, 200, 900), (0, 5, 80, 200, 350, 600, 900), (0, 0, 0.1, 0.4, 0.7, 2, 8)
+
+
+def fingerprint(shape, spacing, lesion_mm, channel="CT", levels=(CT,)):
+    volume, body = np.pi / 6 * lesion_mm**3 / 1000, np.multiply(shape, spacing)
+    cases = {
+        f"case{index}": CaseFacts(
+            shape=shape,
+            spacing_mm=spacing,
+            body_mm=body.tolist(),
+            voxel_digest=str(index),
+            channels=[
+                ChannelFacts(
+                    percentiles=scan, foreground_mean=scan[-2], foreground_sd=scan[-2] / 4, labels_in_air=False
+                )
+            ],
+            labels=[
+                LabelInCase(
+                    volume_ml=volume,
+                    image_share=1000 * volume / body.prod(),
+                    lesion_count=1,
+                    lesion_ml=[volume],
+                    extent_mm=np.maximum(spacing, lesion_mm).tolist(),
+                    offset_mm=[(-1) ** index * 5] * 3,
+                )
+            ],
+        )
+        for index, scan in enumerate(levels * (20 // len(levels)))
+    }
+    return summarise(cases, [channel], TUMOUR)
+
+
+def plan_for(facts, minutes=2, most_step_voxels=4e7):
+    return draft_plan(facts, minutes * MINUTE_OF_WORK, most_step_voxels, None, 16, 0)
+
+
+LARGE_TUMOUR = fingerprint((70, 200, 200), (3, 1, 1), 80)
+NODULE_CROPS = fingerprint((12, 40, 40), (2.5, 0.7, 0.7), 8)
+WHOLE_CHEST = fingerprint((100, 512, 512), (3, 0.8, 0.8), 28)
+MICROMETASTASES = fingerprint((150, 240, 240), (1, 1, 1), 4, "T1", (MRI,))
+THICK_STACK = fingerprint((10, 220, 220), (10, 1.5, 1.5), 50, "cine", (MRI,))
+
+
+def test_different_fingerprints_get_different_plans():
+    large, crops, tiny = map(plan_for, (LARGE_TUMOUR, NODULE_CROPS, MICROMETASTASES))
+    assert min(large.spacing) > 3 and crops.spacing == (2.5, 0.7, 0.7) and tiny.spacing == (1, 1, 1)
+    assert len({plan.patch_size for plan in (large, crops, plan_for(THICK_STACK))}) == 3
+    assert (large.architecture, crops.architecture) == ("denseunet", "msdensenet")
+    assert (large.loss, tiny.loss) == ("dice_cross_entropy", "tversky_cross_entropy")
+    assert (large.normalisation[0].scheme, tiny.normalisation[0].scheme) == ("hounsfield", "zscore")
+    assert tiny.foreground_share > large.foreground_share
+
+
+def test_thick_slices_are_neither_pooled_nor_tilted():
+    plan = plan_for(THICK_STACK)
+    assert plan.patch_size[0] == 1 and plan.batch_size > 2 and plan.spacing[0] == 10
+    assert all(level.kernel == (1, 3, 3) and level.stride[0] == 1 for level in plan.levels)
+    assert plan.augmentation.rotation_degrees[0] > 0 and plan.augmentation.rotation_degrees[1:] == (0, 0)
+
+
+def test_a_thick_axis_waits_for_the_finer_ones():
+    levels = plan_for(NODULE_CROPS).levels
+    assert (levels[0].kernel, levels[1].stride, levels[1].kernel) == ((1, 3, 3), (1, 2, 2), (3, 3, 3))
+
+
+def test_only_a_small_target_in_a_large_scan_gets_a_locator():
+    plan = plan_for(WHOLE_CHEST, 10)
+    assert np.prod(plan.locator.spacing) > 4 * np.prod(plan.spacing)
+    assert plan_for(LARGE_TUMOUR).locator is None and plan_for(MICROMETASTASES).locator is None
+
+
+def test_a_long_budget_buys_resolution_network_and_a_second_architecture():
+    short, hour, day = (plan_for(LARGE_TUMOUR, minutes) for minutes in (1, 12, 20_000))
+    assert short.spacing[1] > hour.spacing[1] > day.spacing[1] == 1
+    assert short.steps < hour.steps < day.steps
+    assert day.levels[-1].width > short.levels[-1].width and len(day.levels) > len(short.levels)
+    assert short.second_architecture is None and day.second_architecture == "msdensenet"
+
+
+@given(
+    st.tuples(*[st.sampled_from([1, 3, 10, 33, 100, 512])] * 3).filter(lambda shape: np.prod(shape) >= 1000),
+    st.tuples(*[st.sampled_from([0.3, 0.8, 1, 3, 5, 10])] * 3),
+    st.sampled_from([2, 8, 30, 120]),
+    st.sampled_from([0.01, 1, 100, 1e5]),
+)
+def test_every_fingerprint_gets_a_valid_plan_that_fits_the_memory(shape, spacing, lesion_mm, minutes):
+    plan = plan_for(fingerprint(shape, spacing, lesion_mm), minutes, most_step_voxels=2e6)
+    assert Plan.model_validate_json(plan.model_dump_json()) == plan
+    assert all(planned >= native for planned, native in zip(plan.spacing, spacing, strict=True))
+    assert plan.batch_size * np.prod(plan.patch_size) <= 1.6 * 2e6
+
+
+@pytest.mark.parametrize(
+    ("channel", "levels", "scheme"),
+    [
+        ("CT", (CT,), "hounsfield"),
+        ("channel_0", (CT,), "hounsfield"),
+        ("CT", (MRI,), "zscore"),
+        ("CT", (CT, tuple(np.add(CT, 1024))), "zscore"),
+        ("PET", (PET,), "fixed"),
+        ("PET", (PET, tuple(np.multiply(PET, 3000))), "zscore"),
+        ("T2", (MRI,), "zscore"),
+    ],
+)
+def test_normalisation_follows_the_values_and_not_only_the_name(channel, levels, scheme):
+    assert plan_for(fingerprint((50, 50, 50), (3, 3, 3), 40, channel, levels)).normalisation[0].scheme == scheme
+
+
+def test_steps_fill_the_budget_and_no_more():
+    ids = list(LARGE_TUMOUR.cases)
+    splits = [Split(train=ids[:10], val=ids[10:]), Split(train=ids[10:], val=ids[:10])]
+    for budget in (120, 3600):
+        plan = fit_to_budget(plan_for(LARGE_TUMOUR), budget, Timing({"denseunet": 0.05}, 2), LARGE_TUMOUR, splits)
+        assert 0.8 * budget < 2 * plan.steps * 0.05 < 0.96 * budget
+
+
+def test_a_step_count_is_kept_and_sizes_the_plan():
+    few, many = (draft_for_steps(lambda work: plan_for(LARGE_TUMOUR, work / MINUTE_OF_WORK), n) for n in (300, 50_000))
+    assert (few.steps, many.steps) == (300, 50_000) and few.spacing[1] > many.spacing[1]
+
+
+@pytest.mark.parametrize(("text", "seconds"), [("30s", 30), ("20m", 1200), ("1.5H", 5400), ("1h 30 min", 5400)])
+def test_budgets_are_read_as_people_type_them(text, seconds):
+    assert parse_budget(text) == seconds
+
+
+@pytest.mark.parametrize("text", ["30", "", "0s", "-5m", "5ms", "1,5h", "soon"])
+def test_an_unclear_budget_is_refused(text):
+    with pytest.raises(InputError, match="unit"):
+        parse_budget(text)
+
+
+def measured(labels, places, radius_mm=6):
+    """A fingerprint of cases whose labels are balls at the given offsets from the middle of an off-centre body."""
+    shape, spacing, middle = (30, 40, 60), (2, 1.5, 1.5), np.array([30, 30, 35])
+    image = 100.0 * ball(shape, middle, 28, spacing)
+    cases = {}
+    for index, offsets in enumerate(places):
+        mask = np.zeros(shape, np.uint8)
+        for value, offset in offsets:
+            mask[ball(shape, middle + offset, radius_mm, spacing)] = value
+        cases[str(index)] = measure_case([image + index * (mask > 0)], mask, Grid.upright(shape, spacing), labels)
+    return summarise(cases, ["T2"], labels)
+
+
+def test_the_fingerprint_measures_balls_in_millimetres():
+    facts = measured(TUMOUR, [[(1, (0, 0, 13)), (1, (0, 0, -13))]] * 2, radius_mm=9)
+    tumour, ball_ml = facts.labels["tumour"], 4 / 3 * np.pi * 0.9**3
+    assert tumour.volume_ml.median == pytest.approx(2 * ball_ml, rel=0.04)
+    assert tumour.lesion_ml.median == pytest.approx(ball_ml, rel=0.04)
+    assert [axis.median for axis in tumour.extent_mm] == pytest.approx([18] * 3, abs=2)
+    assert tumour.image_share.median == pytest.approx(2000 * ball_ml / (60 * 60 * 90), rel=0.04)
+    assert tumour.lesions_per_case.median == 2 and not tumour.single_lesion
+    assert [axis.median for axis in facts.extent_mm] == [60, 60, 90] and facts.channels[0].foreground_mean == 100.5
+
+
+EITHER_SIDE = [[(1, (0, 0, side * 12))] for side in (1, -1) * 4]
+
+
+@pytest.mark.parametrize(
+    ("labels", "places", "mirrored"),
+    [
+        (TUMOUR, EITHER_SIDE, (0, 1, 2)),
+        (TUMOUR, [[(1, (0, 0, 10))]] * 8, (0, 1)),
+        (label_set(a=1, b=2), [[(1, (0, at - 6, 0)), (2, (0, at + 6, 0))] for at in (-12, 12) * 4], (0, 2)),
+        *((label_set(**{name: 1}), EITHER_SIDE, (0, 1)) for name in ("Parotid_L", "rightKidney", "LEFTLUNG", "Rt hip")),
+        *((label_set(**{name: 1}), EITHER_SIDE, (0, 1, 2)) for name in ("Liver", "GTV_rectal", "bright lesion")),
+    ],
+)
+def test_no_mirroring_where_a_label_is_tied_to_a_side(labels, places, mirrored):
+    plan = plan_for(measured(labels, places))
+    assert plan.mirror_axes == plan.tested_mirror_axes == mirrored

@@ -1,6 +1,7 @@
 """Where voxels lie in the patient, and the one orientation that autoseg works in."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +10,7 @@ AXES = ("head-foot", "front-back", "left-right")
 """The array axes of the working orientation. Indices grow towards the head, the back and the patient's left."""
 
 Box = tuple[slice, ...]
+EMPTY_BOX: Box = (slice(0, 0),) * 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,3 +102,16 @@ def grow_box(box: Box, margin: int, shape: tuple[int, ...]) -> Box:
     return tuple(
         slice(max(side.start - margin, 0), min(side.stop + margin, size)) for side, size in zip(box, shape, strict=True)
     )
+
+
+def whole(shape: Sequence[int]) -> Box:
+    return tuple(slice(0, size) for size in shape)
+
+
+def box_shape(box: Box) -> tuple[int, ...]:
+    return tuple(side.stop - side.start for side in box)
+
+
+def within(inner: Box, outer: Box) -> Box:
+    """`inner`, given in indices of the `outer` box, in indices of the array that holds `outer`."""
+    return tuple(slice(o.start + i.start, o.start + i.stop) for i, o in zip(inner, outer, strict=True))

@@ -33,9 +33,10 @@ def case_workers() -> int:
 
 def parallel_map(function: Callable[[T], R], items: Iterable[T], workers: int | None = None) -> Iterator[R]:
     """Results in order. Threads suffice, since decompression, numpy and torch release the interpreter's lock."""
+    workers = workers or case_workers()
     with threadpool_limits(1, user_api="blas"):
-        pool = ThreadPoolExecutor(workers or case_workers())
+        pool = ThreadPoolExecutor(workers)
         try:
-            yield from pool.map(function, items)
+            yield from (pool.map if workers > 1 else map)(function, items)
         finally:
             pool.shutdown(cancel_futures=True)

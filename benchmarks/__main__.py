@@ -9,17 +9,13 @@ from functools import partial
 from pathlib import Path
 
 from autoseg.storage import write_json
+from benchmarks import report
 from benchmarks.datasets import DERIVED, PUBLIC, Datasets
-from benchmarks.ours import Autoseg, Figures
+from benchmarks.ours import CHOICES, Autoseg, Figures
 from benchmarks.peer import Nnunet
 
 HERE = Path(__file__).parent
 FIVE_FOLDS = {"hippocampus": ("5m", "10m", "1h"), "sarcoma_ct": ("10m",), "sarcoma_pet": ("5m",)}
-CHOICES = {
-    "denseunet": ("denseunet", "dice_cross_entropy"),
-    "msdensenet": ("msdensenet", "dice_cross_entropy"),
-    **{loss: ("denseunet", loss) for loss in ("dice", "cross_entropy", "tversky_cross_entropy")},
-}
 
 
 def measurements(datasets: Datasets, nnunet_environment: Path) -> dict[str, Callable[[], Figures]]:
@@ -56,9 +52,9 @@ def main() -> None:
     parser.add_argument("patterns", nargs="*", help="such as '*' or 'five_folds/*'; with none, the names are listed")
     parser.add_argument("--work", type=Path, default=HERE / "work")
     parser.add_argument("--nnunet", type=Path, default=HERE / "work" / "nnunet_venv", help="made if it is missing")
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
     jobs = measurements(Datasets(arguments.data.resolve(), arguments.work.resolve()), arguments.nnunet.resolve())
-    path = HERE / "results.json"
+    path = report.RESULTS
     results = json.loads(path.read_text()) if path.exists() else {}
     for name, measure in jobs.items():
         if not arguments.patterns:
@@ -67,6 +63,8 @@ def main() -> None:
             results[name] = measure()
             print(name, results[name], flush=True)
             write_json(path, dict(sorted(results.items())))
+    if arguments.patterns:
+        report.main()
 
 
 main()

@@ -9,14 +9,14 @@ import numpy as np
 import SimpleITK
 from scipy import ndimage
 
-from autoseg.geometry import Grid
+from autoseg.geometry import Grid, whole
 from autoseg.io.cases import read_scan
 from autoseg.io.dataset import open_dataset, read_label
 from autoseg.io.header import ImageHeader
 from autoseg.io.images import write_image
 from autoseg.phantoms import Phantom
 from autoseg.planning.folds import Split
-from autoseg.preprocessing.resampling import Resampler, whole
+from autoseg.preprocessing.resampling import Resampler
 from autoseg.storage import atomic_path, read_json, write_json
 
 PUBLIC = {

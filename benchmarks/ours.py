@@ -12,6 +12,12 @@ from benchmarks.timing import script, timed
 
 Figures = dict[str, Any]
 
+CHOICES = {
+    "denseunet": ("denseunet", "dice_cross_entropy"),
+    "msdensenet": ("msdensenet", "dice_cross_entropy"),
+    **{loss: ("denseunet", loss) for loss in ("dice", "cross_entropy", "tversky_cross_entropy")},
+}
+"""The architectures and losses that are compared at equal time."""
 TIME_API_PREDICTION = """
 import sys, time, autoseg
 autoseg.predict(*sys.argv[1:])

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from autoseg import devices
 from autoseg.devices import Device, choose_device
 from autoseg.errors import InputError
+from autoseg.geometry import whole
 from autoseg.inference.ensemble import Ensemble
 from autoseg.inference.locating import contour_candidates, find_candidates
 from autoseg.inference.tiling import predict_tiled
-from autoseg.preprocessing.resampling import whole
 from autoseg.preprocessing.transform import Placement
 
 EXACT = Device(torch.device("cpu"), torch.float32)

@@ -5,14 +5,14 @@ from builders import TUMOUR, ball, dice, label_set, make_plan
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autoseg.geometry import Grid
+from autoseg.geometry import Grid, whole
 from autoseg.inference.contouring import Findings
 from autoseg.labels import Label, LabelSet
 from autoseg.plans import Normalisation
 from autoseg.postprocessing.steps import Postprocessing
 from autoseg.preprocessing import resampling
 from autoseg.preprocessing.cache import fractions
-from autoseg.preprocessing.resampling import Resampler, whole
+from autoseg.preprocessing.resampling import Resampler
 from autoseg.preprocessing.transform import Placement, label_to_network, to_network, to_scan
 
 sizes = st.tuples(*[st.integers(1, 7)] * 3)

@@ -114,6 +114,13 @@ def test_patches_equal_scipy_sampling_the_whole_case(device, tmp_path):
             np.testing.assert_allclose(targets[sample].cpu(), target, atol=1e-3)
 
 
+@pytest.mark.parametrize(("spacing", "patch"), [((1, 1, 1), (16, 16, 16)), ((3, 1, 1), (8, 40, 16))])
+def test_no_patch_outgrows_the_fixed_crop_that_a_cuda_graph_needs(cases, spacing, patch):
+    sampler = PatchSampler(cases, make_plan(spacing, patch), (0,))
+    reaches = np.concatenate([np.abs(sampler.draw(step).matrices) @ sampler.plan.patch_size for step in range(500)])
+    assert np.all(reaches <= sampler.largest_reach()) and np.all(reaches.max(axis=0) > 0.7 * sampler.largest_reach())
+
+
 def test_only_the_planned_axes_are_mirrored(cases):
     sampler = PatchSampler(cases, make_plan(mirror_axes=(1,)), (0,))
     signs = np.concatenate([np.sign(sampler.draw(step).matrices.diagonal(axis1=1, axis2=2)) for step in range(50)])

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import ndimage
 from scipy.spatial import cKDTree
 
-from autoseg.geometry import Box, Grid, bounding_box
+from autoseg.geometry import EMPTY_BOX, Box, Grid, bounding_box
 from autoseg.labels import LabelSet
 
 # Headers store spacing as float32, and two voxels of 1.0000001 mm must still lie within 2 mm.
@@ -66,7 +66,7 @@ def find_lesions(mask: np.ndarray) -> tuple[np.ndarray, int]:
 
 
 def _shared_box(first: np.ndarray, second: np.ndarray) -> Box:
-    return bounding_box(np.logical_or(first, second)) or (slice(0, 0),) * 3
+    return bounding_box(np.logical_or(first, second)) or EMPTY_BOX
 
 
 def _score_masks(

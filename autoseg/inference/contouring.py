@@ -7,7 +7,7 @@ import numpy as np
 from torch import nn
 
 from autoseg.devices import Device
-from autoseg.geometry import Box, bounding_box
+from autoseg.geometry import EMPTY_BOX, Box, bounding_box
 from autoseg.inference.ensemble import Ensemble
 from autoseg.inference.locating import contour_candidates, find_candidates
 from autoseg.labels import LabelSet
@@ -52,7 +52,7 @@ class Findings:
 
 
 def findings_box(probabilities: np.ndarray) -> Box:
-    return bounding_box(probabilities.max(axis=0) > FAINT_PROBABILITY, ROOM_VOXELS) or (slice(0, 0),) * 3
+    return bounding_box(probabilities.max(axis=0) > FAINT_PROBABILITY, ROOM_VOXELS) or EMPTY_BOX
 
 
 @dataclass(frozen=True)

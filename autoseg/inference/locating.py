@@ -6,8 +6,8 @@ import numpy as np
 from scipy import ndimage
 
 from autoseg.evaluation.metrics import find_lesions
-from autoseg.geometry import Box, grow_box
-from autoseg.preprocessing.resampling import Resampler, box_shape, within
+from autoseg.geometry import Box, box_shape, grow_box, within
+from autoseg.preprocessing.resampling import Resampler
 from autoseg.preprocessing.transform import Placement
 
 CANDIDATE_PROBABILITY = 0.3

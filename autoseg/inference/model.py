@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from autoseg.devices import Device
@@ -22,7 +22,7 @@ from autoseg.labels import LabelSet
 from autoseg.plans import Architecture, Plan
 from autoseg.postprocessing.steps import Postprocessing
 from autoseg.preprocessing.transform import Placement, to_network, to_scan
-from autoseg.storage import Record, atomic_path, read_json, write_json
+from autoseg.storage import Record, read_json, write_bytes, write_json
 
 RESTORE = "Copy the whole model folder again, or use the autoseg version that trained it."
 
@@ -60,8 +60,8 @@ def save_model(folder: Path, card: ModelCard, weights: Callable[[Member], Mappin
     for stale in (folder / "model.json", *folder.glob("fold_*.safetensors")):
         stale.unlink(missing_ok=True)
     for member in card.members:
-        with atomic_path(folder / member.file_name) as partial:
-            save_file(dict(weights(member)), partial)
+        # Not save_file, whose files only their owner can read.
+        write_bytes(folder / member.file_name, save(dict(weights(member))))
     write_json(folder / "model.json", card)
 
 

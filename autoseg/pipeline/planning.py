@@ -133,13 +133,13 @@ def _plan_for_budget(
     planned = draft(0.9 * budget * speed / len(splits), probe.most_step_voxels(device, len(splits)))
     cache = prepare(planned)
 
-    lanes = device.lanes(len(splits) * len(planned.networks))
+    lanes = device.lanes(len(splits))
     trial_seconds = float(np.clip(math.sqrt(budget) / 10, 1, 10))
     seconds = {}
     for name, stage in planned.networks.items():
         cases = [cache.case(case, stage) for case in splits[0].train]
         endless = stage.model_copy(update={"steps": 10**9})
-        jobs = [Job(endless, fingerprint.label_set, k, cases, cases[:1]) for k in range(max(len(splits), lanes[0]))]
+        jobs = [Job(endless, fingerprint.label_set, k, cases, cases[:1]) for k in range(len(splits))]
         seconds[name] = probe.seconds_per_step(jobs, lanes, device, trial_seconds)
     fitted = fit_to_budget(planned, budget, Timing(seconds, core_count()), fingerprint, splits)
     if fitted.budget_seconds and fitted.budget_seconds > budget:

@@ -12,7 +12,7 @@ from autoseg.devices import choose_device, torch_threads
 from autoseg.errors import InputError
 from autoseg.evaluation.metrics import find_lesions
 from autoseg.evaluation.tables import read_csv, write_csv
-from autoseg.geometry import bounding_box
+from autoseg.geometry import EMPTY_BOX, bounding_box
 from autoseg.inference.model import Model
 from autoseg.io.cases import Case, find_cases, read_scan
 from autoseg.pipeline.paths import model_folder, require_existing, require_output_folder
@@ -116,7 +116,7 @@ def _predict_case(
     ending = ".nii.gz" if as_nifti else scan.header.ending
     path = output / f"{case.id}{ending}"
     scan.write(path, prediction.mask)
-    found = prediction.mask[bounding_box(prediction.mask) or (slice(0, 0),) * 3]
+    found = prediction.mask[bounding_box(prediction.mask) or EMPTY_BOX]
     measures: dict[str, float] = {}
     for index, label in enumerate(model.card.labels.labels):
         mask = label.mask(found)

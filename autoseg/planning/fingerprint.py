@@ -1,5 +1,6 @@
 """The facts about a dataset that the planner reads."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
@@ -8,15 +9,15 @@ import numpy as np
 
 from autoseg.geometry import AXES
 from autoseg.labels import LabelSet
-from autoseg.planning.measuring import CaseFacts, Triple
+from autoseg.planning.measuring import CaseFacts, LabelInCase, Triple
 from autoseg.planning.sides import find_sides
 from autoseg.preprocessing.intensity import looks_hounsfield
 from autoseg.storage import Record
 
 ONE_UNIT_RATIO = 150
 """Patients' uptake differs by less than this, and SUV and Bq/ml by more."""
-STRAY_SHARE = 0.01
-"""A part this much smaller than its case's largest lesion is a slip of the brush, and says nothing of lesion size."""
+STRAY_SHARE, STRAY_VOXELS = 0.01, 30
+"""A part under this share of its case's largest lesion, and of so few voxels, is a slip of the brush."""
 
 
 class Spread(Record):
@@ -129,7 +130,7 @@ def _summarise_channel(index: int, name: str, cases: Sequence[CaseFacts]) -> Cha
 
 def _summarise_label(index: int, labels: LabelSet, cases: Sequence[CaseFacts]) -> LabelSummary:
     found = [label for case in cases if (label := case.labels[index])]
-    lesions = [[ml for ml in label.lesion_ml if ml >= STRAY_SHARE * label.lesion_ml[0]] for label in found]
+    lesions = [_lesions_ml(label, case) for case in cases if (label := case.labels[index])]
     return LabelSummary(
         cases=len(found),
         volume_ml=Spread.of(label.volume_ml for label in found),
@@ -141,3 +142,8 @@ def _summarise_label(index: int, labels: LabelSet, cases: Sequence[CaseFacts]) -
         image_share=Spread.of(label.image_share for label in found),
         sides=find_sides(index, labels, cases),
     )
+
+
+def _lesions_ml(label: LabelInCase, case: CaseFacts) -> list[float]:
+    stray_ml = min(STRAY_SHARE * label.lesion_ml[0], STRAY_VOXELS * math.prod(case.spacing_mm) / 1000)
+    return [ml for ml in label.lesion_ml if ml >= stray_ml]

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import ndimage
 
 from autoseg.evaluation.metrics import find_lesions
-from autoseg.geometry import Grid, bounding_box
+from autoseg.geometry import EMPTY_BOX, Grid, bounding_box, whole
 from autoseg.labels import LabelSet
 from autoseg.preprocessing.intensity import cleaner, percentiles, thinned
 from autoseg.preprocessing.transform import TISSUE_HU
@@ -58,13 +58,13 @@ def measure_case(channels: Sequence[np.ndarray], label_map: np.ndarray, grid: Gr
     body_centre = (np.array(ndimage.center_of_mass(body)) + 0.5) * voxels_per_sample
 
     def tissue_span(sample: np.ndarray) -> np.ndarray:
-        box = bounding_box(sample > TISSUE_HU, 1) or tuple(slice(0, size) for size in sample.shape)
+        box = bounding_box(sample > TISSUE_HU, 1) or whole(sample.shape)
         return np.array([(side.start, side.stop) for side in box]).T * voxels_per_sample
 
     labelled = label_map != 0
     if labels.ignore_value is not None:
         labelled &= label_map != labels.ignore_value
-    box = bounding_box(labelled) or (slice(0, 0),) * 3
+    box = bounding_box(labelled) or EMPTY_BOX
     corner, far_corner = np.array([(side.start, side.stop) for side in box]).T
     channel_facts = []
     for channel, sample in zip(channels, samples, strict=True):

@@ -29,7 +29,9 @@ def draft_plan(
     """A whole plan for `work` voxels a fold. Its step counts are estimates, which a timed trial may then replace."""
     both = architecture is None and work >= TWO_ARCHITECTURES_WORK
     work /= 1 + both
-    size = rules.choose_size(work, most_step_voxels)
+    # The memory limit is for one channel and one label; about five more maps double what augmentation holds.
+    maps = len(fingerprint.channels) + len(fingerprint.label_set.labels)
+    size = rules.choose_size(work, most_step_voxels / (1 + (maps - 2) / 5))
     view = rules.choose_view(fingerprint, size)
     spacing = rules.choose_spacing(fingerprint, view)
     patch = rules.choose_patch(view, spacing.value)
@@ -44,7 +46,7 @@ def draft_plan(
         Decision(architecture, "as asked") if architecture else rules.choose_architecture(fingerprint, spacing.value)
     )
     normalisation = [rules.choose_normalisation(channel) for channel in fingerprint.channels]
-    mirror_axes = rules.choose_mirror_axes(fingerprint)
+    mirror_axes = rules.choose_mirror_axes(fingerprint, views)
     decisions: dict[str, Decision[Any]] = {
         "spacing": Decision(layout.spacing, spacing.reason),
         "normalisation": Decision([d.value for d in normalisation], "; ".join(d.reason for d in normalisation)),

@@ -12,6 +12,7 @@ from autoseg.devices import Device, keep_freed_memory, torch_threads
 from autoseg.networks import channels_last
 from autoseg.networks.denseunet import DenseUnet
 from autoseg.planning.layout import lay_out
+from autoseg.planning.rules import MINUTE_OF_WORK
 from autoseg.resources import core_count
 from autoseg.training.scheduler import groups, take_turns
 from autoseg.training.trainer import Job, Trainer
@@ -39,8 +40,8 @@ def voxels_per_second(device: Device) -> float:
             device.synchronise()
             seconds.append(time.perf_counter() - started)
     # A whole step also loads, augments and updates, and cores do not scale perfectly.
-    speed = 0.65 * image.numel() / min(seconds) * (1 if device.is_cuda else core_count() ** 0.85 * 1.1)
-    return float(1.7e6 * 2 ** np.round(np.log2(speed / 1.7e6)))
+    speed = 0.69 * image.numel() / min(seconds) * (1 if device.is_cuda else core_count() ** 0.85 * 1.1)
+    return float(MINUTE_OF_WORK / 60 * 2 ** np.round(np.log2(60 * speed / MINUTE_OF_WORK)))
 
 
 def most_step_voxels(device: Device, folds: int) -> float:

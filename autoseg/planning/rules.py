@@ -16,12 +16,14 @@ from autoseg.plans import Architecture, Augmentation, Loss, Normalisation
 
 T = TypeVar("T")
 
-MINUTE_OF_WORK = 1.7e8
+MINUTE_OF_WORK = 1.5e8
 """What two recent CPU cores get through in a minute."""
 VOXELS_ACROSS_SMALL_LESION = 7
 VOXELS_ACROSS_TYPICAL_LESION = 13
 THICK_SLICE_MM = 6.5
 CONTEXT_IN_LESIONS = 2.2
+MANY_CASES = 100
+VIEWS_WORTH_MIRRORING = 60
 TINY_SHARE = 0.002
 BALANCED_SHARE = 0.25
 
@@ -162,7 +164,9 @@ def choose_foreground_share(fingerprint: Fingerprint, patch_mm: np.ndarray) -> D
     return Decision(0.5, f"a scan holds {patches:.0f} patches, and few would meet a label by chance")
 
 
-def choose_mirror_axes(fingerprint: Fingerprint) -> Decision[tuple[int, ...]]:
+def choose_mirror_axes(fingerprint: Fingerprint, views: float) -> Decision[tuple[int, ...]]:
+    if len(fingerprint.cases) >= MANY_CASES and views < VIEWS_WORTH_MIRRORING:
+        return Decision((), f"each of many cases is seen only {views:.0f} times, so mirror images would slow learning")
     sided = fingerprint.sided_axes
     ties = [
         next(

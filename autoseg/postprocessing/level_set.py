@@ -8,7 +8,7 @@ from pydantic import Field
 from scipy import ndimage
 
 from autoseg.errors import InputError
-from autoseg.geometry import Box, grow_box
+from autoseg.geometry import Box, grow_box, within
 from autoseg.postprocessing.margins import Scene
 from autoseg.storage import Record
 
@@ -82,7 +82,7 @@ class LevelSet(Record):
             return {}
         reach = math.ceil(self.iterations / _ITERATIONS_PER_VOXEL) + _RAMP_VOXELS + 1
         return {
-            index + 1: grow_box(_within(components.box, box), reach, scene.masks.shape[1:])
+            index + 1: grow_box(within(box, components.box), reach, scene.masks.shape[1:])
             for index, box in enumerate(ndimage.find_objects(components.numbers))
             if components.voxels[index] >= _FEWEST_VOXELS
         }
@@ -123,10 +123,6 @@ def _edge_speed(source: np.ndarray, spacing: np.ndarray) -> np.ndarray:
 def _border_padding(box: Box, shape: tuple[int, ...]) -> list[tuple[int, int]]:
     """ITK needs four voxels along each axis, and does not move a front through an image's outermost voxels."""
     return [(2 * (side.start == 0), 2 * (side.stop == size)) for side, size in zip(box, shape, strict=True)]
-
-
-def _within(outer: Box, inner: Box) -> Box:
-    return tuple(slice(a.start + b.start, a.start + b.stop) for a, b in zip(outer, inner, strict=True))
 
 
 def _with_neighbours(mask: np.ndarray) -> np.ndarray:

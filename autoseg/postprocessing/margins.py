@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from autoseg.evaluation.metrics import find_lesions
-from autoseg.geometry import Box, bounding_box
+from autoseg.geometry import EMPTY_BOX, Box, bounding_box
 from autoseg.labels import LabelSet
 
 
@@ -55,7 +55,7 @@ class Scene:
     def components(self, label: int) -> Components:
         if label not in self._components:
             mask = self.masks[label]
-            box = bounding_box(mask) or (slice(0, 0),) * 3
+            box = bounding_box(mask) or EMPTY_BOX
             numbers, _ = find_lesions(mask[box])
             self._components[label] = Components(box, numbers, np.bincount(numbers[mask[box]])[1:])
         return self._components[label]

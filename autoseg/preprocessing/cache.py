@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 from safetensors import SafetensorError
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file, save
 
 from autoseg.labels import LabelSet
 from autoseg.preprocessing.transform import Placement
-from autoseg.storage import atomic_path
+from autoseg.storage import atomic_path, write_bytes
 
 ANCHORS_PER_LABEL = 256
 
@@ -82,5 +82,4 @@ class CachedCase:
         for name, array in (("image.npy", image), ("classes.npy", classes)):
             with atomic_path(self.folder / name) as partial:
                 np.save(partial, array)
-        with atomic_path(self.folder / "facts.safetensors") as partial:
-            save_file(facts, partial)
+        write_bytes(self.folder / "facts.safetensors", save(facts))

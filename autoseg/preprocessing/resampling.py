@@ -4,22 +4,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from autoseg.geometry import Box
+from autoseg.geometry import Box, box_shape
 
 SLAB_VOXELS = 2**22
-
-
-def whole(shape: Sequence[int]) -> Box:
-    return tuple(slice(0, size) for size in shape)
-
-
-def box_shape(box: Box) -> tuple[int, ...]:
-    return tuple(side.stop - side.start for side in box)
-
-
-def within(inner: Box, outer: Box) -> Box:
-    """`inner`, given in indices of the `outer` box, in indices of the array that holds `outer`."""
-    return tuple(slice(o.start + i.start, o.start + i.stop) for i, o in zip(inner, outer, strict=True))
 
 
 def slabs(box: Box) -> list[Box]:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autoseg.geometry import Box, Grid, bounding_box
+from autoseg.geometry import Box, Grid, bounding_box, box_shape, whole, within
 from autoseg.labels import LabelSet
 from autoseg.plans import Normalisation, Plan
 from autoseg.preprocessing.intensity import AIR_HU, cleaner, normalise
-from autoseg.preprocessing.resampling import Resampler, box_shape, slabs, whole, within
+from autoseg.preprocessing.resampling import Resampler, slabs
 
 TISSUE_HU = -700
 AIR_MARGIN_VOXELS = 4

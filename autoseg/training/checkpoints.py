@@ -6,11 +6,11 @@ from typing import Literal
 
 from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor
 
 from autoseg.errors import InputError
-from autoseg.storage import Record, atomic_path, write_text
+from autoseg.storage import Record, write_bytes, write_text
 from autoseg.training.trainer import LogEntry, Trainer
 
 
@@ -49,8 +49,7 @@ class Checkpoint:
         status = Status(digest=self.digest, step=trainer.step, history=tuple(trainer.history))
         rows = [LogEntry.model_fields, *((f"{value:.6g}" for _, value in entry) for entry in status.history)]
         write_text(self.path.with_suffix(".log.csv"), "".join(",".join(row) + "\n" for row in rows))
-        with atomic_path(self.path) as partial:
-            save_file(trainer.state(), partial, {"status": status.model_dump_json()})
+        write_bytes(self.path, save(trainer.state(), {"status": status.model_dump_json()}))
 
     def resume(self, trainer: Trainer) -> None:
         if status := self.status():

@@ -1,4 +1,4 @@
-"""Muon for the hidden kernels and AdamW for the rest, on one flat vector and without host synchronisation."""
+"""Muon with weight decay for the hidden kernels and Adam for the rest, with no host synchronisation."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 MOMENTUM = 0.9
 VARIANCE_DECAY = 0.99
+ADAM_RATE = 0.5
+"""Adam's share of the learning rate."""
 GRADIENT_NORM_LIMIT = 5.0
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 WARM_UP_STEPS = 10
@@ -69,9 +71,6 @@ class Optimiser:
         variance = self.state["variance"].lerp_(gradient[split:].square(), 1 - VARIANCE_DECAY)
         spread = (variance / (1 - VARIANCE_DECAY**updates)).sqrt() + 1e-8
         self._weights[split:] -= learning_rate * ADAM_RATE * momentum[split:] / (1 - MOMENTUM**updates) / spread
-
-
-ADAM_RATE = 0.5
 
 
 def orthogonalise(matrices: Sequence[Tensor]) -> list[Tensor]:

@@ -6,9 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from autoseg.geometry import box_shape
 from autoseg.plans import Plan
 from autoseg.preprocessing.cache import CachedCase
-from autoseg.preprocessing.resampling import box_shape
+
+OVERHANG = 0.08
+"""How far a patch may reach beyond its case, as a share of its size."""
 
 
 @dataclass(frozen=True)
@@ -95,9 +98,6 @@ class PatchSampler:
             turn[first, second] = turn[second, first] = math.sin(math.radians(min(degrees, 90)))
             bound = bound @ turn
         return np.minimum(bound @ patch_mm, np.linalg.norm(patch_mm)) / spacing
-
-
-OVERHANG = 0.08
 
 
 def _plane(axis: int) -> tuple[int, int]:

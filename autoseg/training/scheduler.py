@@ -72,7 +72,10 @@ def take_turns(
 
     with torch_threads(threads), ThreadPoolExecutor(workers) as pool:
         try:
-            for lane in [pool.submit(work) for _ in range(workers)]:
+            others = [pool.submit(work) for _ in range(workers - 1)]
+            # This thread is a lane too. OpenMP slows by a third once it has more threads than cores, even idle ones.
+            work()
+            for lane in others:
                 lane.result()
         finally:
             stop.set()
@@ -80,8 +83,8 @@ def take_turns(
 
 def train_jobs(jobs: Sequence[tuple[Job, Checkpoint]], device: Device) -> None:
     """Finish every job, going on from its checkpoint."""
-    # Set from all the jobs, done or not: the thread count changes rounding, and a resumed run must not.
-    lanes = device.lanes(len(jobs))
+    # Set from all the folds, done or not: the thread count changes rounding, and a resumed run must not.
+    lanes = device.lanes(len({job.number for job, _ in jobs}))
     done = [status.step if (status := checkpoint.status()) else 0 for _, checkpoint in jobs]
     pending = [job for (job, _), step in zip(jobs, done, strict=True) if step < job.plan.steps]
     checkpoints = {id(job): checkpoint for job, checkpoint in jobs}

@@ -124,12 +124,12 @@ class Trainer:
         self._device.synchronise()
         untrained = self.state()
         graph = torch.cuda.CUDAGraph()
-        with self._on_stream():
+        with self._on_stream(), torch.backends.cudnn.flags(enabled=True, benchmark=True):
             inputs = next(self._loader)
             for _ in range(2):
                 self._learn(inputs)
-        with torch.cuda.graph(graph, stream=self._stream):
-            self._learn(inputs)
+            with torch.cuda.graph(graph, stream=self._stream):
+                self._learn(inputs)
         self._graph = graph, inputs
         self.restore(untrained, 0, [])
 

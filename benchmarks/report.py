@@ -1,0 +1,146 @@
+"""Rewrites the tables between the markers in docs/, and the plot, from results.json."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from autoseg.planning.rules import times
+from autoseg.progress import duration
+from autoseg.storage import write_text
+from benchmarks.datasets import DERIVED, PUBLIC
+from benchmarks.ours import CHOICES, Figures
+
+RESULTS = Path(__file__).with_name("results.json")
+DOCS = Path(__file__).parents[1] / "docs"
+NNUNET_STEPS = 250_000
+NNUNET_PUBLISHED_HIPPOCAMPUS = 0.8891
+NNUNET_PET_FOLD_0 = (1273, 0.769)
+"""Seconds and Dice of nnUNetTrainer_5epochs, from an earlier run on two cores of the same kind."""
+TITLES = {"sarcoma_ct": "Sarcoma CT", "sarcoma_pet": "Sarcoma PET"}
+
+Results = Mapping[str, Figures]
+
+
+def title(name: str) -> str:
+    return TITLES.get(name, name.replace("_", " ").capitalize())
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (headings, ["---"] * len(headings), *rows))
+
+
+def runs(results: Results, section: str, names: Iterable[str]) -> list[tuple[str, Figures]]:
+    """By dataset, and then by budget."""
+    found = [(name, run) for name in names for key, run in results.items() if key.startswith(f"{section}/{name}/")]
+    return sorted(found, key=lambda entry: (list(names).index(entry[0]), entry[1]["budget_seconds"]))
+
+
+def accuracy(results: Results, section: str, names: Iterable[str]) -> str:
+    return table(
+        ("Dataset", "Budget", "Took", "Dice", "False components a scan", "Spacing, mm", "Patch", "Steps a fold"),
+        (
+            (
+                title(name), duration(run["budget_seconds"]), f"{run['seconds']:.0f} s", f"{run['dice']:.4f}",
+                run["false_components"], times(run["spacing"]), times(run["patch_size"]), run["steps"],
+            )
+            for name, run in runs(results, section, names)
+        ),
+    )  # fmt: skip
+
+
+def choices(results: Results) -> str:
+    def cell(name: str, choice: str) -> str:
+        scores = [run["dice"] for key, run in results.items() if key.startswith(f"choices/{name}/{choice}/")]
+        return (
+            f"{fmean(scores):.3f}" + (f" ± {(max(scores) - min(scores)) / 2:.3f}" * (len(scores) > 1))
+            if scores
+            else "-"
+        )
+
+    rows = [[title(name), *(cell(name, choice) for choice in CHOICES)] for name in (*PUBLIC, *DERIVED)]
+    return table(("Dataset", *(f"`{choice}`" for choice in CHOICES)), (row for row in rows if set(row[1:]) != {"-"}))
+
+
+def versus(job: str, ours: float, theirs: float, unit: str = "s") -> tuple[str, ...]:
+    return job, f"{ours:.3g} {unit}", f"{theirs:.3g} {unit}", f"{theirs / ours:.1f}x"
+
+
+def speed(results: Results) -> str:
+    rows = []
+    for name in PUBLIC:
+        ours, theirs = runs(results, "five_folds", [name]), results.get(f"nnunet/plan/{name}")
+        if ours and theirs:
+            seconds = ours[0][1]["plan_seconds"]
+            rows.append(versus(f"Plan {title(name)}", seconds, theirs["seconds"]))
+            rows.append(versus("... against its fastest worker count", seconds, theirs["fastest_seconds"]))
+    for name, scan in (("sarcoma_ct", "the 512 x 512 x 41 CT"), ("hippocampus", "one hippocampus scan")):
+        keys = (f"{section}/{name}" for section in ("predict", "nnunet/predict", "nnunet/predict_fastest"))
+        run, peer, fastest = map(results.get, keys)
+        if run and peer:
+            rows.append(versus(f"Predict {scan}", run["seconds"], peer["seconds"]))
+            rows.append(versus("... peak memory", run["peak_gb"], peer["peak_gb"], "GB"))
+            rows += [versus("... against its fastest mode", run["seconds"], fastest["seconds"])] if fastest else []
+            rows.append(("... by `autoseg.predict`, once imported", f"{run['api_seconds']:.2g} s", "", ""))
+    if start := results.get("start_up"):
+        rows.append(
+            ("`--help`; refusing a wrong path", "{help_seconds} s; {refusal_seconds} s".format(**start), "", "")
+        )
+    return table(("Job", "autoseg", "nnU-Net", "Ratio"), rows)
+
+
+def steps(results: Results) -> str:
+    return table(
+        ("Dataset", "autoseg: a step, all else included", "Memory", "nnU-Net: a step", "Memory", "Its five folds, extrapolated"),
+        (
+            (
+                title(name), f"{run['seconds'] / (5 * run['steps']):.3f} s", f"{run['peak_gb']:.1f} GB",
+                f"{peer['seconds']:.3g} s", f"{peer['peak_gb']:.1f} GB",
+                f"{5 * NNUNET_STEPS * peer['seconds'] / 86400:.0f} days",
+            )
+            for name in PUBLIC
+            for _, run in runs(results, "five_folds", [name])[:1]
+            if (peer := results.get(f"nnunet/step/{name}"))
+        ),
+    )  # fmt: skip
+
+
+def plot(results: Results) -> None:
+    figure = Figure((10, 3.2), layout="constrained")
+    for axes, name in zip(figure.subplots(1, len(PUBLIC)), PUBLIC, strict=True):
+        for section, folds, label in (("one_fold", 1, "autoseg, fold 0"), ("five_folds", 5, "autoseg, five folds")):
+            points = [(run["seconds"] / folds, run["dice"]) for _, run in runs(results, section, [name])]
+            axes.plot([x for x, _ in points], [y for _, y in points], "o-", label=label)
+        if name == "sarcoma_pet":
+            axes.plot(*NNUNET_PET_FOLD_0, "ks", label="nnU-Net, fold 0, five epochs")
+        if name == "hippocampus" and (step := results.get("nnunet/step/hippocampus")):
+            point = NNUNET_STEPS * step["seconds"], NNUNET_PUBLISHED_HIPPOCAMPUS
+            axes.plot(*point, "ks", label="nnU-Net, five folds: published\nDice, extrapolated time")
+        axes.set(title=title(name), xscale="log", xlabel="seconds a fold", ylabel="Dice")
+        axes.margins(0.1, 0.3)
+        axes.legend(fontsize=7, loc="lower right")
+    figure.savefig(DOCS / "dice_against_time.png", dpi=110)
+
+
+def main() -> None:
+    results = json.loads(RESULTS.read_text())
+    tables = {
+        "five_folds": accuracy(results, "five_folds", PUBLIC),
+        "one_fold": accuracy(results, "one_fold", PUBLIC),
+        "derived": accuracy(results, "one_fold", DERIVED),
+        "choices": choices(results),
+        "speed": speed(results),
+        "steps": steps(results),
+    }
+    for page in DOCS.glob("*.md"):
+        text = page.read_text(encoding="utf-8")
+        write_text(
+            page, re.sub(r"(?s)(<!-- (\w+) -->\n).*?(<!-- end -->)", lambda m: f"{m[1]}{tables[m[2]]}\n{m[3]}", text)
+        )
+    plot(results)
+
+
+if __name__ == "__main__":
+    main()

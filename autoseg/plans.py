@@ -86,6 +86,8 @@ class Plan(Stage):
     augmentation: Augmentation
     learning_rate: PositiveFloat
     weight_decay: NonNegativeFloat
+    frozen_norm_share: float = Field(ge=0, lt=1)
+    """The last steps, in which batch normalisation uses its running statistics, as it will at prediction."""
     locator: Stage | None
     selection_seconds: NonNegativeFloat
     seed: NonNegativeInt

@@ -37,6 +37,7 @@ def make_plan(spacing=(1, 1, 1), patch=(16, 16, 16), **changes):
         "augmentation": AUGMENTATION,
         "learning_rate": 0.02,
         "weight_decay": 0.05,
+        "frozen_norm_share": 0.25,
         "locator": None,
         "selection_seconds": 1,
         "seed": 0,

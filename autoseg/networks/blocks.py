@@ -34,7 +34,7 @@ class Unit(nn.Module):
     def __init__(self, inputs: int, outputs: int, kernel: Sequence[int], stride: Sequence[int] = POINT) -> None:
         super().__init__()
         self.convolution: nn.Conv3d = Convolution(inputs, outputs, kernel, stride)
-        self.norm: nn.Module = nn.BatchNorm3d(outputs)
+        self.norm: nn.Module = nn.BatchNorm3d(outputs, momentum=0.04)
 
     def forward(self, maps: Tensor) -> Tensor:
         return self.norm(self.convolution(maps)).relu_()

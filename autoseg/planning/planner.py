@@ -79,6 +79,7 @@ def draft_plan(
         **{name: decision.value for name, decision in decisions.items()},
         learning_rate=float(f"{0.02 * min((2000 / steps) ** 0.3, 1):.2g}"),
         weight_decay=0.05,
+        frozen_norm_share=0.25,
         selection_seconds=float(f"{10 * math.sqrt(work / rules.MINUTE_OF_WORK):.2g}"),
         seed=seed,
         reasons={name: decision.reason for name, decision in decisions.items()},

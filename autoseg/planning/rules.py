@@ -47,7 +47,7 @@ def choose_size(work: float, most_step_voxels: float) -> Size:
     """More work buys steps, voxels a step and width together, as none of them pays for long alone."""
     minutes = work / MINUTE_OF_WORK
     width, layers = (1, 2) if minutes < 30 else (1.5, 2) if minutes < 500 else (2, 2) if minutes < 8000 else (2, 3)
-    wanted = 100_000 * (minutes / width**2) ** 0.45
+    wanted = 140_000 * math.sqrt(minutes) / width
     return Size(float(np.clip(wanted, 30_000, min(most_step_voxels / width, 6e6))), width, layers)
 
 
@@ -108,7 +108,10 @@ def choose_patch(view: View, spacing: np.ndarray) -> Decision[np.ndarray]:
 
 
 def choose_batch_size(patch_size: tuple[int, ...], size: Size) -> Decision[int]:
-    count = int(np.clip(size.step_voxels / math.prod(patch_size) + 0.2, 2, 64))
+    """Voxels that the patch has no use for go half into the batch and half into more steps."""
+    if min(patch_size) == 1:
+        return Decision(round(np.clip(math.sqrt(8 * size.step_voxels / math.prod(patch_size)), 4, 64)), "single slices are small")
+    count = int(np.clip(math.sqrt(2 * size.step_voxels / math.prod(patch_size)), 2, 32))
     if count == 2:
         return Decision(2, "the smallest that batch normalisation works with, for the most steps")
     return Decision(count, "patches are small, so several fill a step")

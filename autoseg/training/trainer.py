@@ -74,6 +74,11 @@ class Trainer:
 
     def advance(self) -> None:
         plan = self.job.plan
+        learning_norm = self.step < plan.steps * (1 - plan.frozen_norm_share)
+        if learning_norm != self.network.training:
+            self.network.train(learning_norm)
+            if self._graph:
+                self._capture_graph()
         with self._on_stream():
             self._learning_rate.fill_(plan.learning_rate * schedule(self.step, plan.steps))
             crops = next(self._loader)
@@ -122,7 +127,8 @@ class Trainer:
     def _capture_graph(self) -> None:
         """Record a step once, since launching its many small kernels takes longer than running them."""
         self._device.synchronise()
-        untrained = self.state()
+        self._graph, before = None, (self.state(), self.step, self.history)
+        torch.cuda.empty_cache()
         graph = torch.cuda.CUDAGraph()
         with self._on_stream(), torch.backends.cudnn.flags(enabled=True, benchmark=True):
             inputs = next(self._loader)
@@ -131,20 +137,21 @@ class Trainer:
             with torch.cuda.graph(graph, stream=self._stream):
                 self._learn(inputs)
         self._graph = graph, inputs
-        self.restore(untrained, 0, [])
+        self.restore(*before)
 
     @torch.no_grad()
     def _log(self) -> None:
         batches = PatchLoader(self._validation_sampler, self._store, self._device.place)
         count = min(math.ceil(self._log_interval * VALIDATION_SHARE), 50)
         losses, counts = [], []
+        learning_norm = self.network.training
         self.network.eval()
         for _ in range(count):
             loss, logits, target = self._forward(next(batches), None)
             predicted, truth = (label_probabilities(logits, self.job.labels) > 0.5) * target[:, -1:], target[:, :-1]
             losses.append(loss)
             counts.append(torch.stack([2 * predicted * truth, predicted + truth], dim=-1).sum(BATCH_AND_SPACE))
-        self.network.train()
+        self.network.train(learning_norm)
         shared, total = torch.stack(counts).sum(dim=0).T
         steps = self.step - (self.history[-1].step if self.history else 0)
         figures = [self._loss_sum / steps, torch.stack(losses).mean(), (shared / total).nanmean().nan_to_num()]

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 import autoseg
-from autoseg.errors import InputError, RunError
+from autoseg.errors import InputError, RunError, is_out_of_memory
 from autoseg.pipeline import paths
 from autoseg.pipeline.options import PlanOptions
 
@@ -124,6 +124,10 @@ def _execute(*commands: Callable[..., None]) -> None:
         sys.exit(2)
     except (RunError, OSError) as error:
         sys.exit(f"error: {error}")
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        sys.exit("error: Memory ran out. Stop other programs, or lower patch_size or batch_size in plan.json.")
 
 
 def main() -> None:

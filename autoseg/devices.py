@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import torch
 
-from autoseg.errors import InputError
+from autoseg.errors import InputError, is_out_of_memory
 from autoseg.resources import core_count
 
 log = logging.getLogger(__name__)
@@ -76,6 +76,8 @@ def _cuda_obstacle() -> str | None:
     try:
         torch.ones(1, device="cuda").add(1).item()
     except RuntimeError as error:
+        if is_out_of_memory(error):
+            return "the card's memory is full. Stop the other programs that use it"
         return f"torch cannot compute on the card ({str(error).splitlines()[0]}). Install a build that supports it"
     return None
 
@@ -83,6 +85,12 @@ def _cuda_obstacle() -> str | None:
 def _nvidia_card_present() -> bool:
     tool = shutil.which("nvidia-smi")
     return tool is not None and b"GPU" in subprocess.run([tool, "-L"], capture_output=True, check=False).stdout
+
+
+def gpu_memory() -> float:
+    """The bytes that this process may use in all: its own and the free ones, within any cap."""
+    free, total = torch.cuda.mem_get_info()
+    return min(free + torch.cuda.memory_reserved(), total * torch.cuda.get_per_process_memory_fraction())
 
 
 @contextmanager

@@ -14,3 +14,9 @@ class InputError(Exception):
 
 class RunError(Exception):
     """A failure that is not the input's fault, but that a message explains better than a traceback."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch reports it on the CPU as a plain RuntimeError."""
+    phrases = ("out of memory", "can't allocate memory", "not enough memory")
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(p in str(error) for p in phrases))

@@ -54,11 +54,7 @@ def accuracy(results: Results, section: str, names: Iterable[str]) -> str:
 def choices(results: Results) -> str:
     def cell(name: str, choice: str) -> str:
         scores = [run["dice"] for key, run in results.items() if key.startswith(f"choices/{name}/{choice}/")]
-        return (
-            f"{fmean(scores):.3f}" + (f" ± {(max(scores) - min(scores)) / 2:.3f}" * (len(scores) > 1))
-            if scores
-            else "-"
-        )
+        return ", ".join(f"{score:.3f}" for score in scores) or "-"
 
     rows = [[title(name), *(cell(name, choice) for choice in CHOICES)] for name in (*PUBLIC, *DERIVED)]
     return table(("Dataset", *(f"`{choice}`" for choice in CHOICES)), (row for row in rows if set(row[1:]) != {"-"}))
@@ -93,7 +89,7 @@ def speed(results: Results) -> str:
 
 def steps(results: Results) -> str:
     return table(
-        ("Dataset", "autoseg: a step, all else included", "Memory", "nnU-Net: a step", "Memory", "Its five folds, extrapolated"),
+        ("Dataset", "autoseg step", "Memory", "nnU-Net step", "Memory", "Its five folds, extrapolated"),
         (
             (
                 title(name), f"{run['seconds'] / (5 * run['steps']):.3f} s", f"{run['peak_gb']:.1f} GB",

@@ -74,6 +74,13 @@ def test_the_fine_stage_keeps_whole_what_the_locator_touched_and_nothing_else():
     assert np.array_equal(contour_candidates(lambda view: view, image, boxes, (32, 32, 32), 1)[0], tumour[cropped])
 
 
+def test_a_lesion_far_longer_than_its_candidate_is_not_cut_off():
+    image = np.zeros((1, 120, 20, 20), np.float32)
+    image[0, 10:110, 8:12, 8:12] = 1
+    candidate = (slice(20, 30), slice(8, 12), slice(8, 12))
+    assert np.array_equal(contour_candidates(lambda view: view, image, [candidate], (16, 16, 16), 1), image)
+
+
 def test_a_card_that_torch_cannot_use_is_pointed_out(monkeypatch, caplog):
     monkeypatch.setattr(devices, "_nvidia_card_present", lambda: True)
     monkeypatch.setattr(torch.version, "cuda", None)

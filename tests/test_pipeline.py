@@ -19,6 +19,7 @@ from safetensors.torch import load_file, save_file
 
 import autoseg
 from autoseg import cli
+from autoseg.io.cases import Scan
 from autoseg.phantoms import Phantom, write_phantom_dataset
 from autoseg.training import loader, scheduler
 from autoseg.training.trainer import Trainer
@@ -186,6 +187,30 @@ def test_prediction_never_writes_over_a_dataset(trained, copied, command, output
     assert {path: path.read_bytes() for path in copied.rglob("*.gz")} == before
 
 
+def test_prediction_replaces_only_its_own_contours(trained, dataset, tmp_path, command):
+    manual = shutil.copytree(dataset / "labelsTs", tmp_path / "manual")
+    result = command("predict", trained, "-i", dataset / "imagesTs", "-o", manual)
+    assert result.code == 2 and "phantom_009" in result.err
+    assert all(path.read_bytes() == (dataset / "labelsTs" / path.name).read_bytes() for path in manual.iterdir())
+    assert [command("predict", trained, "-i", dataset / "imagesTs", "-o", tmp_path / "o").code for _ in "12"] == [0, 0]
+
+
+def test_an_interrupted_batch_lists_what_is_unfinished_and_can_be_run_again(trained, dataset, tmp_path, monkeypatch):
+    write = Scan.write
+
+    def interrupted(self, path, data):
+        write(self, path, data)
+        if "010" in path.name:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Scan, "write", interrupted)
+        autoseg.predict(trained, dataset / "imagesTs", tmp_path)
+    assert [row["flags"] for row in table(tmp_path / "cases.csv").values()] == ["", "not finished"]
+    autoseg.predict(trained, dataset / "imagesTs", tmp_path)
+    assert [row["flags"] for row in table(tmp_path / "cases.csv").values()] == ["", ""]
+
+
 def test_a_stopped_training_resumes_to_the_same_weights(planned, tmp_path, monkeypatch):
     unbroken = shutil.copytree(planned, tmp_path / "unbroken")
     autoseg.train(unbroken, device="cpu")
@@ -224,9 +249,8 @@ def test_a_model_that_learned_nothing_says_so_and_flags_everything(planned, copi
     edit(planned / "plan.json", learning_rate=1e-9)
     result = command("train", planned)
     assert result.code == 0 and "learned nothing" in result.err
-    assert all(
-        "the model learned nothing" in r.flags for r in autoseg.predict(planned, copied / "imagesTs", tmp_path / "o")
-    )
+    results = autoseg.predict(planned, copied / "imagesTs", tmp_path / "out")
+    assert [("the model learned nothing of tumour" in result.flags) for result in results] == [True] * 2
 
 
 def test_every_fault_is_refused_at_once_before_anything_is_written(copied, tmp_path, command):

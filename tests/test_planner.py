@@ -86,6 +86,18 @@ def test_only_a_small_target_in_a_large_scan_gets_a_locator():
     assert plan_for(LARGE_TUMOUR).locator is None and plan_for(MICROMETASTASES).locator is None
 
 
+def test_stacks_cut_in_different_planes_get_no_thick_axis():
+    other = fingerprint((220, 10, 220), (1.5, 10, 1.5), 50, "cine", (MRI,))
+    cases = {**THICK_STACK.cases, **{f"other{name}": case for name, case in list(other.cases.items())[:6]}}
+    plan = plan_for(summarise(cases, ["cine"], TUMOUR))
+    assert max(plan.spacing) == min(plan.spacing) < 4
+
+
+def test_scans_too_large_to_validate_at_their_own_spacing_are_searched_coarsely():
+    plan = plan_for(fingerprint((600, 512, 512), (0.7, 0.7, 0.7), 4), minutes=1)
+    assert plan.spacing == (0.7, 0.7, 0.7) and min(plan.locator.spacing) > 1
+
+
 def test_a_long_budget_buys_resolution_network_and_a_second_architecture():
     short, hour, day = (plan_for(LARGE_TUMOUR, minutes) for minutes in (1, 12, 20_000))
     assert short.spacing[1] > hour.spacing[1] > day.spacing[1] == 1
@@ -114,6 +126,8 @@ def test_every_fingerprint_gets_a_valid_plan_that_fits_the_memory(shape, spacing
         ("channel_0", (CT,), "hounsfield"),
         ("CT", (MRI,), "zscore"),
         ("CT", (CT, tuple(np.add(CT, 1024))), "zscore"),
+        ("CT", (*[CT] * 19, tuple(np.add(CT, 1024))), "zscore"),
+        ("CT", (*[CT] * 3, (10, 20, 40, 60, 80, 110, 150)), "hounsfield"),
         ("PET", (PET,), "fixed"),
         ("PET", (PET, tuple(np.multiply(PET, 3000))), "zscore"),
         ("T2", (MRI,), "zscore"),
@@ -164,7 +178,7 @@ def test_the_fingerprint_measures_balls_in_millimetres():
     facts = measured(TUMOUR, [[(1, (0, 0, 13)), (1, (0, 0, -13))]] * 2, radius_mm=9)
     tumour, ball_ml = facts.labels["tumour"], 4 / 3 * np.pi * 0.9**3
     assert tumour.volume_ml.median == pytest.approx(2 * ball_ml, rel=0.04)
-    assert tumour.lesion_ml.median == pytest.approx(ball_ml, rel=0.04)
+    assert tumour.largest_lesion_ml.median == pytest.approx(ball_ml, rel=0.04)
     assert [axis.median for axis in tumour.extent_mm] == pytest.approx([18] * 3, abs=2)
     assert tumour.image_share.median == pytest.approx(2000 * ball_ml / (60 * 60 * 90), rel=0.04)
     assert tumour.lesions_per_case.median == 2 and not tumour.single_lesion

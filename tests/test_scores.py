@@ -6,9 +6,9 @@ import pytest
 
 from autoseg.evaluation.metrics import score_case
 from autoseg.evaluation.scores import mean_dice, write_scores
-from autoseg.evaluation.tables import write_csv
 from autoseg.geometry import Grid
 from autoseg.labels import Label, LabelSet
+from autoseg.tables import write_csv
 
 LABELS = LabelSet(labels=(Label(name="tumour", value=1, members=(1,)), Label(name="node", value=41, members=(41,))))
 

@@ -65,8 +65,7 @@ def test_masks_that_are_right_are_left_alone_with_the_evidence_why():
     assert {entry.settings.kind for entry in others} == {"threshold", "drop_small", "keep_largest", "level_set"}
     assert not any(entry.passed for entry in others)
     assert Selection.model_validate_json(selection.model_dump_json()) == selection
-    assert progress == sorted(progress)
-    assert progress[-1] == 1
+    assert sum(progress) == pytest.approx(1)
 
 
 def test_gains_that_are_noise_are_refused():
@@ -146,8 +145,8 @@ def test_with_no_effort_only_the_best_level_set_leaves_the_pilot():
     cases = [phantom(seed, short_mm=(1, 3)) for seed in range(30)]
     selection = choose(cases, effort=0)
     patients = {entry.name: entry.patients for entry in selection.labels[0].candidates if "level_set" in entry.name}
-    assert patients.pop(*selection.labels[0].choice) == 20
-    assert set(patients.values()) == {3}
+    assert patients.pop(*selection.labels[0].choice) == 12
+    assert set(patients.values()) == {1}
 
 
 def test_neither_workers_nor_the_order_of_cases_changes_the_result():

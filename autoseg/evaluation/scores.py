@@ -9,9 +9,9 @@ import numpy as np
 
 from autoseg.evaluation.metrics import LabelScores
 from autoseg.evaluation.statistics import mean_interval
-from autoseg.evaluation.tables import write_csv
 from autoseg.labels import Label, LabelSet
 from autoseg.storage import write_json
+from autoseg.tables import write_csv
 
 Scores = Mapping[str, Sequence[LabelScores]]
 """Each case's scores, in the order of the labels."""

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import ndimage
 
 from autoseg.evaluation.metrics import find_lesions
-from autoseg.geometry import Box, box_shape, grow_box, within
+from autoseg.geometry import EMPTY_BOX, Box, bounding_box, box_shape, grow_box, within
 from autoseg.preprocessing.resampling import Resampler
 from autoseg.preprocessing.transform import Placement
 
@@ -37,17 +37,29 @@ def contour_candidates(
     shape = image.shape[1:]
     maps = np.zeros((label_count, *shape), np.float32)
     for candidate in candidates:
-        view = tuple(map(_surrounding, candidate, patch_size, shape))
-        seen = predict(image[:, *view])
-        numbers, count = find_lesions(seen.max(axis=0) > FINDING_PROBABILITY)
-        unconfirmed = np.arange(count + 1) > 0
-        unconfirmed[numbers[_relative(candidate, view)]] = False
-        np.maximum(maps[:, *view], seen * ~unconfirmed[numbers], out=maps[:, *view])
+        wanted, view = candidate, EMPTY_BOX
+        # A finding that reaches the edge of the view may go on beyond it, so the view grows until it is whole.
+        while (needed := tuple(map(_surrounding, wanted, patch_size, shape))) != view:
+            view = needed
+            seen = predict(image[:, *view])
+            numbers, count = find_lesions(seen.max(axis=0) > FINDING_PROBABILITY)
+            confirmed = np.zeros(count + 1, bool)
+            confirmed[numbers[_relative(candidate, view)]] = True
+            found = within(bounding_box(confirmed[numbers] & (numbers > 0)) or _relative(candidate, view), view)
+            if any(_is_cut(*sides) for sides in zip(found, view, shape, strict=True)):
+                wanted = tuple(
+                    slice(min(a.start, b.start), max(a.stop, b.stop)) for a, b in zip(wanted, found, strict=True)
+                )
+        np.maximum(maps[:, *view], seen * (confirmed[numbers] | (numbers == 0)), out=maps[:, *view])
     return maps
 
 
+def _is_cut(found: slice, view: slice, size: int) -> bool:
+    return 0 < view.start == found.start or found.stop == view.stop < size
+
+
 def _surrounding(side: slice, patch: int, size: int) -> slice:
-    length = min(max(side.stop - side.start + patch // 2, patch), size)
+    length = min(max(side.stop - side.start + patch // 2 + 2, patch), size)
     start = min(max((side.start + side.stop - length) // 2, 0), size - length)
     return slice(start, start + length)
 

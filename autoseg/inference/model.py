@@ -13,11 +13,12 @@ from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from autoseg.devices import Device
-from autoseg.errors import InputError
-from autoseg.geometry import Grid
+from autoseg.errors import InputError, is_out_of_memory
+from autoseg.evaluation.metrics import find_lesions
+from autoseg.geometry import EMPTY_BOX, Grid, bounding_box
 from autoseg.inference.contouring import Findings, Predictor
 from autoseg.inference.ensemble import load_network
-from autoseg.inference.flags import LEARNED_NOTHING_DICE, Experience, input_flags
+from autoseg.inference.flags import Experience, input_flags, result_flags
 from autoseg.labels import LabelSet
 from autoseg.plans import Architecture, Plan
 from autoseg.postprocessing.steps import Postprocessing
@@ -44,15 +45,11 @@ class ModelCard(Record):
     mirror_axes: tuple[Literal[0, 1, 2], ...]
     postprocessing: Postprocessing
     dice: float | None
-    """Out of fold, or on training patches if no case was held out."""
+    """The cross-validation score; None if no case was held out."""
     experience: Experience
     plan: Plan
     source_digest: str
     """Stands for all that the model was built from, so that training knows when it is up to date."""
-
-    @property
-    def learned_nothing(self) -> bool:
-        return self.dice is not None and self.dice < LEARNED_NOTHING_DICE
 
 
 def save_model(folder: Path, card: ModelCard, weights: Callable[[Member], Mapping[str, Tensor]]) -> None:
@@ -69,6 +66,8 @@ def save_model(folder: Path, card: ModelCard, weights: Callable[[Member], Mappin
 class Prediction:
     mask: np.ndarray
     """In the user's label values, on the scan's upright grid."""
+    volumes_ml: list[float]
+    lesion_counts: list[int]
     flags: list[str]
     _maps: np.ndarray
     _placement: Placement
@@ -90,7 +89,9 @@ class Model:
             path = folder / member.file_name
             try:
                 network = load_network(load_file(path), card.plan.networks[member.network], card.labels, device)
-            except (OSError, SafetensorError, KeyError, RuntimeError):
+            except (OSError, SafetensorError, KeyError, RuntimeError) as error:
+                if is_out_of_memory(error):
+                    raise
                 raise InputError(f"{path} is missing, damaged or from another model. {RESTORE}") from None
             networks[member.network].append(network)
         self._predictor = Predictor(networks, card.plan, card.labels, device, card.mirror_axes)
@@ -102,9 +103,12 @@ class Model:
         card = self.card
         maps, image, placement = self._predictor(lambda plan: to_network(channels, grid, plan), on_progress)
         mask, flags = Findings.within(maps, image, placement).contour(card.postprocessing, card.labels)
-        flags += input_flags(channels, grid, card.channels, card.plan.normalisation, card.experience)
-        if not mask.any():
-            flags.append("nothing was found")
-        if card.learned_nothing:
-            flags.append("the model learned nothing")
-        return Prediction(mask, flags, maps, placement)
+        found = mask[bounding_box(mask) or EMPTY_BOX]
+        volumes, lesions = [], []
+        for label in card.labels.labels:
+            own = label.mask(found)
+            volumes.append(int(np.count_nonzero(own)) * grid.voxel_ml)
+            lesions.append(find_lesions(own)[1])
+        flags += input_flags(channels, grid, card.channels, card.plan, card.experience)
+        flags += result_flags(volumes, card.labels, card.experience)
+        return Prediction(mask, volumes, lesions, flags, maps, placement)

@@ -23,7 +23,7 @@ class Convolution(nn.Conv3d):
     def forward(self, maps: Tensor) -> Tensor:
         if maps.is_cpu and any(size < kernel for size, kernel in zip(maps.shape[2:], self.kernel_size, strict=True)):
             # On the CPU, a convolution that pads an axis shorter than its kernel gets wrong bfloat16 weight gradients.
-            padded = functional.pad(maps, [int(side) for side in reversed(self.padding) for _ in range(2)])
+            padded = functional.pad(maps, [int(side) for side in self.padding[::-1] for _ in range(2)])
             return functional.conv3d(padded, self.weight, self.bias, self.stride)
         return super().forward(maps)
 

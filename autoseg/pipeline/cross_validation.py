@@ -15,6 +15,7 @@ from autoseg.pipeline.experiment import Experiment
 from autoseg.pipeline.out_of_fold import HeldOut
 from autoseg.postprocessing.selector import LabelFacts, OutOfFold, Selection, select
 from autoseg.postprocessing.steps import Postprocessing
+from autoseg.progress import Progress
 from autoseg.resources import case_workers
 
 
@@ -22,6 +23,7 @@ from autoseg.resources import case_workers
 class Validation:
     dice_before: float | None
     dice_after: float | None
+    label_dice: tuple[float | None, ...]
 
 
 def select_postprocessing(experiment: Experiment, held_out: Sequence[HeldOut]) -> Selection:
@@ -33,7 +35,9 @@ def select_postprocessing(experiment: Experiment, held_out: Sequence[HeldOut]) -
         for label in labels.labels
     ]
     cases = [OutOfFold(experiment.patients[case.case_id], case.arrays) for case in held_out]
-    return select(cases, labels, facts, experiment.origin.channels, case_workers(), experiment.plan.selection_seconds)
+    effort = experiment.plan.selection_seconds
+    with Progress("Selecting post-processing", 1) as progress:
+        return select(cases, labels, facts, experiment.origin.channels, case_workers(), effort, progress.advance)
 
 
 def write_validation(experiment: Experiment, held_out: Sequence[HeldOut], postprocessing: Postprocessing) -> Validation:
@@ -59,5 +63,6 @@ def write_validation(experiment: Experiment, held_out: Sequence[HeldOut], postpr
     shutil.rmtree(folder, ignore_errors=True)
     results = map_cases("Scoring", score, experiment.dataset, [c for c in experiment.dataset.cases if c.id in by_case])
     after, before = ({name: row[which] for rows in results.values() for name, row in rows.items()} for which in (0, -1))
-    write_scores(folder, after, labels, {name: experiment.patients[c] for c, rows in results.items() for name in rows})
-    return Validation(mean_dice(before), mean_dice(after))
+    patients = {name: experiment.patients[case] for case, rows in results.items() for name in rows}
+    means = write_scores(folder, after, labels, patients)["mean"].values()
+    return Validation(mean_dice(before), mean_dice(after), tuple(mean["Dice"] for mean in means))

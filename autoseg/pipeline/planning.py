@@ -24,6 +24,7 @@ from autoseg.planning.fingerprint import Fingerprint, summarise
 from autoseg.planning.folds import Patients, Split, group_patients, leaks, make_folds, read_splits
 from autoseg.planning.measuring import CaseFacts, measure_case
 from autoseg.planning.planner import draft_plan
+from autoseg.planning.rules import choose_normalisation
 from autoseg.planning.table import plan_table
 from autoseg.plans import Architecture, Plan
 from autoseg.progress import duration
@@ -99,6 +100,9 @@ def take_fingerprint(dataset: Dataset) -> Fingerprint:
     for label in dataset.labels.labels:
         if label.name not in fingerprint.labels:
             log.warning(f"No case has the label {label.name}, so the model cannot learn it.")
+    for channel in fingerprint.channels:
+        if channel.odd_cases:
+            log.warning(f"{choose_normalisation(channel).reason}. One unit for all would train better.")
     return fingerprint
 
 
@@ -128,20 +132,21 @@ def _plan_for_budget(
 
     device = choose_device(device_name)
     speed = probe.voxels_per_second(device)
-    budget = parse_budget(asked) if asked else default_budget(fingerprint, len(splits), speed)
+    budget = parse_budget(asked) if asked else default_budget(fingerprint, len(splits), speed, core_count())
     log.info(f"Planning for {duration(budget)} on {device}.{'' if asked else ' Set another time with --budget.'}")
     planned = draft(0.9 * budget * speed / len(splits), probe.most_step_voxels(device, len(splits)))
     cache = prepare(planned)
 
-    lanes = device.lanes(len(splits))
     trial_seconds = float(np.clip(math.sqrt(budget) / 10, 1, 10))
-    seconds = {}
+    trial_cases = splits[0].train[:: math.ceil(len(splits[0].train) / 32)]
+    set_up, per_step = {}, {}
     for name, stage in planned.networks.items():
-        cases = [cache.case(case, stage) for case in splits[0].train]
+        cases = [cache.case(case, stage) for case in trial_cases]
         endless = stage.model_copy(update={"steps": 10**9})
-        jobs = [Job(endless, fingerprint.label_set, k, cases, cases[:1]) for k in range(len(splits))]
-        seconds[name] = probe.seconds_per_step(jobs, lanes, device, trial_seconds)
-    fitted = fit_to_budget(planned, budget, Timing(seconds, core_count()), fingerprint, splits)
+        jobs = [Job(endless, fingerprint.label_set, fold, cases, cases) for fold in range(len(splits))]
+        set_up[name], per_step[name] = probe.time_training(jobs, device, trial_seconds)
+    timing = Timing(per_step, core_count(), sum(set_up.values()), device.is_cuda)
+    fitted = fit_to_budget(planned, budget, timing, fingerprint, splits)
     if fitted.budget_seconds and fitted.budget_seconds > budget:
         log.warning(
             f"{duration(budget)} is too short for this dataset; stretched to {duration(fitted.budget_seconds)}."

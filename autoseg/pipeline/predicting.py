@@ -6,16 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
-
 from autoseg.devices import choose_device, torch_threads
-from autoseg.errors import InputError
-from autoseg.evaluation.metrics import find_lesions
-from autoseg.evaluation.tables import read_csv, write_csv
-from autoseg.geometry import EMPTY_BOX, bounding_box
+from autoseg.errors import InputError, is_out_of_memory
 from autoseg.inference.model import Model
 from autoseg.io.cases import Case, find_cases, read_scan
-from autoseg.pipeline.paths import model_folder, require_existing, require_output_folder
+from autoseg.io.images import OUTPUT_ENDINGS, ending_of
+from autoseg.pipeline.contour_table import ContourTable
+from autoseg.pipeline.paths import model_folder, require_existing
 from autoseg.progress import Progress
 from autoseg.resources import case_workers, parallel_map
 
@@ -53,26 +50,27 @@ def predict(
 def predict_cases(
     model: Model, cases: Sequence[Case], output: Path, as_nifti: bool = False, save_probabilities: bool = False
 ) -> list[CaseResult]:
-    _refuse_overwriting(cases, output)
+    endings = {case.id: ".nii.gz" if as_nifti else OUTPUT_ENDINGS[str(ending_of(case.images[0]))] for case in cases}
+    table = ContourTable(output, {case: case + ending for case, ending in endings.items()}, cases)
     refusals: list[str] = []
 
     def attempt(case: Case) -> CaseResult:
         try:
-            return _predict_case(model, case, output, as_nifti, save_probabilities, progress)
-        except InputError as error:
+            result = _predict_case(model, case, output, endings[case.id], save_probabilities, progress)
+        except (InputError, MemoryError, RuntimeError) as error:
+            if not isinstance(error, InputError) and not is_out_of_memory(error):
+                raise
             progress.advance()
-            refusals.extend(error.faults)
-            return CaseResult(case.id, None, [f"failed: {' '.join(error.faults)}"])
+            refusals.extend([str(error)] if isinstance(error, InputError) else [])
+            result = CaseResult(case.id, None, [f"failed: {error if isinstance(error, InputError) else 'no memory'}"])
+        table.record(case.id, result.measures, result.flags)
+        return result
 
     workers, threads = model.device.lanes(min(len(cases), case_workers()))
-    with Progress("Predicting", len(cases)) as progress, torch_threads(threads):
+    with table, Progress("Predicting", len(cases)) as progress, torch_threads(threads):
         results = list(parallel_map(attempt, cases, workers))
-    if not any(result.path for result in results):
+    if len(refusals) == len(cases):
         raise InputError(*refusals)
-    rows = [
-        {"case": r.case, "file": r.path and r.path.name, **r.measures, "flags": "; ".join(r.flags)} for r in results
-    ]
-    write_csv(output / "cases.csv", _with_earlier_rows(output, rows))
     log.info(f"Contoured {sum(bool(result.path) for result in results)} of {len(results)} case(s) into {output}.")
     for result in results:
         if result.flags:
@@ -80,51 +78,17 @@ def predict_cases(
     return results
 
 
-def _with_earlier_rows(output: Path, rows: list[dict]) -> list[dict]:
-    """Contours of earlier runs stay in the folder, so their flags must stay in its table."""
-    fresh = {row["case"] for row in rows}
-    earlier = [
-        row for row in read_csv(output / "cases.csv") if row["case"] not in fresh and (output / row["file"]).is_file()
-    ]
-    return sorted(earlier + rows, key=lambda row: row["case"])
-
-
-def _refuse_overwriting(cases: Sequence[Case], output: Path) -> None:
-    require_output_folder(output)
-    if output.resolve() in {
-        folder for c in cases for p in c.images for folder in (p.parent.resolve(), p.resolve().parent)
-    }:
-        raise InputError(f"{output} holds the input, which the contours could overwrite. Choose another output folder.")
-    table = output / "cases.csv"
-    rows = read_csv(table)
-    if table.exists() and not (rows and {"case", "file", "flags"} <= set(rows[0])):
-        raise InputError(f"{table} was not written by autoseg_predict, and would be replaced. Choose another folder.")
-    if (output.resolve().parent / "imagesTr").is_dir() and output.resolve().name in (
-        "imagesTr",
-        "labelsTr",
-        "imagesTs",
-        "labelsTs",
-    ):
-        raise InputError(f"{output} belongs to a dataset, which autoseg never writes to. Choose another output folder.")
-
-
 def _predict_case(
-    model: Model, case: Case, output: Path, as_nifti: bool, save_probabilities: bool, progress: Progress
+    model: Model, case: Case, output: Path, ending: str, save_probabilities: bool, progress: Progress
 ) -> CaseResult:
     scan = read_scan(case, len(model.card.channels))
     prediction = model.predict(scan.channels, scan.grid, progress.advance)
-    ending = ".nii.gz" if as_nifti else scan.header.ending
-    path = output / f"{case.id}{ending}"
-    scan.write(path, prediction.mask)
-    found = prediction.mask[bounding_box(prediction.mask) or EMPTY_BOX]
+    scan.write(output / f"{case.id}{ending}", prediction.mask)
     measures: dict[str, float] = {}
     for index, label in enumerate(model.card.labels.labels):
-        mask = label.mask(found)
-        measures[f"{label.name}_ml"] = round(np.count_nonzero(mask) * scan.grid.voxel_ml, 4)
-        measures[f"{label.name}_lesions"] = find_lesions(mask)[1]
+        measures[f"{label.name}_ml"] = round(prediction.volumes_ml[index], 4)
+        measures[f"{label.name}_lesions"] = prediction.lesion_counts[index]
         if save_probabilities:
-            name = re.sub(r"[^\w-]+", "_", label.name)
-            scan.write(
-                output / "probabilities" / f"{case.id}_{index + 1}_{name}{ending}", prediction.probabilities(index)
-            )
-    return CaseResult(case.id, path, prediction.flags, measures)
+            name = re.sub(r"[^\w-]+", "_", f"{index + 1}_{label.name}")
+            scan.write(output / "probabilities" / f"{case.id}_{name}{ending}", prediction.probabilities(index))
+    return CaseResult(case.id, output / f"{case.id}{ending}", prediction.flags, measures)

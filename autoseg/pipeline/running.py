@@ -1,6 +1,7 @@
 """`autoseg run` and `autoseg demo`: the whole job in one go."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,9 @@ from autoseg.evaluation.metrics import LabelScores, score_case
 from autoseg.evaluation.scores import mean_dice, write_scores
 from autoseg.inference.model import Model, ModelCard
 from autoseg.io.cases import Case, Scan
-from autoseg.io.dataset import find_test_cases, open_dataset
+from autoseg.io.dataset import Dataset, find_test_cases, open_dataset
 from autoseg.io.masks import read_mask
+from autoseg.io.patients import guess_patients
 from autoseg.phantoms import write_phantom_dataset
 from autoseg.pipeline.caching import map_cases
 from autoseg.pipeline.options import PlanOptions
@@ -37,6 +39,7 @@ def run(
         plan(dataset, folder, device=device, overwrite=overwrite, **options)
     data = open_dataset(dataset)
     cases = find_test_cases(data)
+    _warn_of_shared_patients(data, cases)
     card = train(folder, device=device)
     if not cases:
         return card, []
@@ -68,3 +71,12 @@ def _is_planned(folder: Path, dataset: Path, asked: PlanOptions) -> bool:
         return False
     origin = read_json(folder / ORIGIN, Origin, "Plan again with --overwrite.")
     return origin.dataset == dataset.resolve() and origin.request == repr(asked)
+
+
+def _warn_of_shared_patients(data: Dataset, test_cases: Sequence[Case]) -> None:
+    patients = data.patients or guess_patients(case.id for case in (*data.cases, *test_cases))
+    trained = {patients[case.id] for case in data.cases}
+    if shared := [case.id for case in test_cases if case.label and patients.get(case.id) in trained]:
+        log.warning(
+            f"{len(shared)} test case(s), such as {shared[0]}, share a patient with training, so may score high."
+        )

@@ -3,15 +3,16 @@
 import hashlib
 import logging
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import numpy as np
 from filelock import FileLock, Timeout
 
 from autoseg.devices import Device, choose_device
 from autoseg.errors import InputError
-from autoseg.inference.flags import Experience
+from autoseg.inference.flags import Experience, LabelExperience, Range
 from autoseg.inference.model import Member, ModelCard, save_model
 from autoseg.pipeline.cross_validation import select_postprocessing, write_validation
 from autoseg.pipeline.experiment import ALL, Experiment
@@ -67,14 +68,12 @@ def _claimed(experiment: Experiment, folds: Sequence[str]) -> Iterator[None]:
 def _model(experiment: Experiment, device: Device) -> ModelCard:
     """The model of the finished folds, built unless it is there already."""
     plan, folder, finished = experiment.plan, experiment.folder, _finished_folds(experiment)
-    checkpoints = [experiment.checkpoint(fold, name) for fold in finished for name in plan.networks]
-    source = repr([(c.path.parent.name, c.digest, c.path.stat().st_mtime_ns) for c in checkpoints])
+    source = repr([(fold, experiment.checkpoint(fold, name).status()) for fold in finished for name in plan.networks])
     digest = hashlib.sha256((source + plan.model_dump_json(exclude={"reasons"})).encode()).hexdigest()[:16]
     validated = [fold for fold in finished if fold != ALL]
     if card := _stored_card(folder, digest, bool(validated)):
         return card
 
-    (folder / "model" / "model.json").unlink(missing_ok=True)
     architectures: Sequence[Architecture] = plan.architectures
     mirror_axes: Sequence[int] = ()
     if validated:
@@ -89,13 +88,14 @@ def _model(experiment: Experiment, device: Device) -> ModelCard:
         evidence = {"folds": validated, **vars(validation), **selection.model_dump(mode="json"), "ensemble": ensemble}
         write_json(folder / "postprocessing.json", evidence)
         architectures, mirror_axes = outcome.variant.architectures, outcome.variant.mirror_axes
-        postprocessing, dice = selection.postprocessing, validation.dice_after
+        postprocessing, dice, label_dice = selection.postprocessing, validation.dice_after, validation.label_dice
     else:
         shutil.rmtree(folder / "cv", ignore_errors=True)
         (folder / "postprocessing.json").unlink(missing_ok=True)
-        status = checkpoints[0].status()
-        postprocessing = Postprocessing.nothing(experiment.origin.labels)
-        dice = status.history[-1].validation_dice if status else None
+        status = experiment.checkpoint(ALL, plan.architecture).status()
+        assert status is not None
+        postprocessing, dice = Postprocessing.nothing(experiment.origin.labels), None
+        label_dice = status.history[-1].validation_dice
     networks = [name for name in plan.networks if name in (*architectures, LOCATOR)]
     card = ModelCard(
         channels=experiment.origin.channels,
@@ -104,7 +104,7 @@ def _model(experiment: Experiment, device: Device) -> ModelCard:
         mirror_axes=mirror_axes,
         postprocessing=postprocessing,
         dice=dice,
-        experience=_experience(experiment.fingerprint),
+        experience=_experience(experiment.fingerprint, label_dice),
         plan=plan.model_copy(update={"reasons": {}}),  # The reasons may quote case ids, and a model is passed around.
         source_digest=digest,
     )
@@ -122,27 +122,41 @@ def _stored_card(folder: Path, digest: str, validated: bool) -> ModelCard | None
     return card if card.source_digest == digest and all((folder / name).exists() for name in needed) else None
 
 
-def _experience(fingerprint: Fingerprint) -> Experience:
+def _experience(fingerprint: Fingerprint, label_dice: Sequence[float | None]) -> Experience:
+    def ranges(rows: Iterable[Sequence[float]]) -> list[Range]:
+        return [(min(column), max(column)) for column in zip(*rows, strict=True)]
+
     cases = fingerprint.cases.values()
-    channels = [[scan.percentiles for scan in scans] for scans in zip(*(case.channels for case in cases), strict=True)]
+    labels = []
+    for dice, found in zip(label_dice, zip(*(case.labels for case in cases), strict=True), strict=True):
+        volumes = [label.volume_ml for label in found if label]
+        volume_ml = (min(volumes), max(volumes)) if volumes else None
+        labels.append(LabelExperience(dice=dice, volume_ml=volume_ml, always_present=all(found)))
     return Experience(
-        spacing_mm=[(min(axis), max(axis)) for axis in zip(*(case.spacing_mm for case in cases), strict=True)],
-        brightest=[(min(scan[-1] for scan in scans), max(scan[-1] for scan in scans)) for scans in channels],
-        hounsfield=[any(looks_hounsfield(scan, declared_ct=True) for scan in scans) for scans in channels],
+        spacing_mm=ranges(case.spacing_mm for case in cases),
+        extent_mm=ranges(np.multiply(case.spacing_mm, case.shape).tolist() for case in cases),
+        brightest=ranges([channel.percentiles[-1] for channel in case.channels] for case in cases),
+        hounsfield=[
+            any(looks_hounsfield(scan.percentiles, declared_ct=True) for scan in scans)
+            for scans in zip(*(case.channels for case in cases), strict=True)
+        ],
+        labels=labels,
     )
 
 
 def _announce(experiment: Experiment, card: ModelCard) -> None:
     folds = list(dict.fromkeys(member.fold for member in card.members))
+    labels = {label.name: seen for label, seen in zip(card.labels.labels, card.experience.labels, strict=True)}
     log.info(f"The model in {experiment.folder / 'model'} is built from fold(s) {', '.join(folds)}.")
     if folds == [ALL]:
         log.info("No case was held out, so there is no score and no post-processing.")
     elif card.dice is not None:
         steps = [f"{step.kind} for {label.name}" for label in card.postprocessing.labels for step in label.steps]
         log.info(f"Post-processing: {', '.join(steps) or 'none, as no step gained beyond chance'}.")
-        log.info(f"Cross-validation Dice: {card.dice:.4f} ({experiment.folder / 'cv' / 'summary.json'})")
-    if card.learned_nothing:
+        each = ", ".join(f"{name} {seen.dice:.3f}" for name, seen in labels.items() if seen.dice is not None)
+        log.info(f"Cross-validation Dice: {card.dice:.4f} ({each}). The details are in {experiment.folder / 'cv'}.")
+    if unlearned := [name for name, seen in labels.items() if seen.unlearned]:
         log.warning(
-            "The model learned nothing, and all its predictions will be flagged. Check that the labels fit their "
-            "images, or plan again with a larger --budget."
+            f"The model learned nothing of {', '.join(unlearned)}, and all its predictions will be flagged. Check "
+            "that the labels fit their images, or plan again with a larger --budget."
         )

@@ -8,6 +8,7 @@ import numpy as np
 
 from autoseg.planning.fingerprint import Fingerprint, medians
 from autoseg.planning.folds import Split
+from autoseg.planning.measuring import CaseFacts
 from autoseg.planning.rules import MINUTE_OF_WORK
 from autoseg.plans import LOCATOR, Plan
 from autoseg.progress import duration
@@ -19,15 +20,9 @@ SPENT_SHARE = 0.96
 """The rest is slack, for a machine that runs a little slower later on."""
 FORWARD_SHARE = 0.25
 """What predicting a voxel costs, against training on it."""
+SELECTION_SHARE = 0.025
 MIRRORING_SHARE = 0.05
 """The most of a budget that trying test-time mirroring may take."""
-
-
-def default_budget(fingerprint: Fingerprint, folds: int, voxels_per_second: float) -> float:
-    """About the time in which this device would see every scan's surroundings of a lesion a hundred times."""
-    voxels = min(float(medians(fingerprint.shape).prod()), 3e5)
-    work = max(100 * voxels * len(fingerprint.cases) ** 0.7, MINUTE_OF_WORK)
-    return min(ROUND_BUDGETS, key=lambda budget: abs(math.log(budget * voxels_per_second / (folds * work))))
 
 
 @dataclass(frozen=True)
@@ -35,45 +30,71 @@ class Timing:
     seconds_per_step: dict[str, float]
     """By network, with all the folds that run side by side counted in."""
     cores: int
+    set_up_seconds: float = 0
+    """To ready every fold's trainer, which on a GPU means recording its graphs."""
+    on_gpu: bool = False
+
+
+def default_budget(fingerprint: Fingerprint, folds: int, voxels_per_second: float, cores: int) -> float:
+    """A round time that grows with the number and size of the scans, and shrinks with the device's speed."""
+    voxels = min(float(medians(fingerprint.shape).prod()), 3e5)
+    work = max(100 * voxels * len(fingerprint.cases) ** 0.7, MINUTE_OF_WORK)
+    seconds = max(folds * work / voxels_per_second, 6 * _scoring_seconds(list(fingerprint.cases.values()), cores))
+    return min(ROUND_BUDGETS, key=lambda budget: abs(math.log(budget / seconds)))
 
 
 def fit_to_budget(plan: Plan, budget: float, timing: Timing, fingerprint: Fingerprint, splits: Sequence[Split]) -> Plan:
-    """The plan with the step counts that fill the budget, or with the fewest that are any use."""
-    networks = plan.networks
+    """The plan with the step counts that fill the budget, or with a longer budget if none are left."""
     held_out = [fingerprint.cases[case] for split in splits for case in split.val]
-
-    def pass_seconds(name: str) -> float:
-        stage = networks[name]
-        patch = np.array(stage.patch_size)
-        voxels = [np.maximum(np.divide(case.body_mm, stage.spacing) + 4, patch).prod() for case in held_out]
-        if plan.locator and name != LOCATOR:
-            voxels = [4 * patch.prod()] * len(held_out)
-        return FORWARD_SHARE * timing.seconds_per_step[name] * sum(voxels) / (stage.batch_size * patch.prod())
-
-    plain = sum(map(pass_seconds, networks))
-    mirrored = sum(pass_seconds(name) * (1 if name == LOCATOR else 2 ** len(plan.mirror_axes)) for name in networks)
     update: dict[str, object] = {}
     reasons = dict(plan.reasons)
+    mirrored = _pass_seconds(plan, held_out, timing, 2 ** len(plan.mirror_axes))
     if not plan.mirror_axes or mirrored > MIRRORING_SHARE * budget:
         mirrored, update["test_mirror_axes"] = 0, ()
         reasons["test_mirror_axes"] = "too slow for this budget" if plan.mirror_axes else "no axis is mirrored"
-    update["selection_seconds"] = selection = round(0.025 * budget * timing.cores, 1)
-    scoring = sum(0.015 + 5e-8 * math.prod(case.shape) for case in held_out) / timing.cores**0.7
-    overhead = START_SECONDS + plain * len(plan.architectures) + mirrored + 0.5 * selection / timing.cores + scoring
+    update["selection_seconds"] = round(SELECTION_SHARE * budget * timing.cores, 1)
+    # Every level-set candidate is tried on one patient at least, however little time is set aside.
+    least_selection = 0.05 * len(fingerprint.labels) * (3 + 4 * len(fingerprint.channels))
+    overhead = (
+        START_SECONDS * (1 + 2 * timing.on_gpu)
+        + timing.set_up_seconds
+        + _pass_seconds(plan, held_out, timing, 1) * len(plan.architectures)
+        + mirrored
+        + max(SELECTION_SHARE * budget / 2, least_selection)
+        + _scoring_seconds(held_out, timing.cores)
+    )
 
-    # The two architectures get equal time, and a locator keeps the share that the draft gave it.
-    draft_seconds = {name: stage.steps * timing.seconds_per_step[name] for name, stage in networks.items()}
-    main_step = timing.seconds_per_step[plan.architecture]
-    per_main_step = len(splits) * sum(draft_seconds.values()) / plan.steps
-    steps = int((SPENT_SHARE * budget - overhead) / per_main_step)
-    reasons["steps"] = f"per fold: what fits in {duration(budget)} at {main_step * 1000:.3g} ms a step"
+    fold_seconds = sum(stage.steps * timing.seconds_per_step[name] for name, stage in plan.networks.items())
+    seconds_per_step = len(splits) * fold_seconds / plan.steps
+    steps = int((SPENT_SHARE * budget - overhead) / seconds_per_step)
     if steps < FEWEST_STEPS:
-        steps, asked = FEWEST_STEPS, budget
-        budget = math.ceil((overhead + steps * per_main_step) / SPENT_SHARE)
-        reasons["steps"] = (
-            f"the fewest that can learn: {duration(asked)} is too short, so it is stretched to {duration(budget)}"
-        )
+        # Training gets as long as all the rest, or the wait would buy nothing.
+        steps = max(FEWEST_STEPS, int(overhead / seconds_per_step))
+        budget = math.ceil((overhead + steps * seconds_per_step) / SPENT_SHARE)
+    step_ms = 1000 * timing.seconds_per_step[plan.architecture]
+    reasons["steps"] = f"per fold: what fits in {duration(budget)} at {step_ms:.3g} ms a step"
     return with_steps(plan.model_copy(update={**update, "budget_seconds": budget, "reasons": reasons}), steps)
+
+
+def _pass_seconds(plan: Plan, cases: Sequence[CaseFacts], timing: Timing, views: int) -> float:
+    """To predict every case once with each network."""
+    seconds = 0.0
+    for name, stage in plan.networks.items():
+        patch = np.array(stage.patch_size)
+        scans = sum(np.maximum(np.divide(case.body_mm, stage.spacing) + 4, patch).prod() for case in cases)
+        seen = 4 * patch.prod() * len(cases) if plan.locator and name != LOCATOR else scans
+        passes = 1 if name == LOCATOR else views
+        seconds += passes * FORWARD_SHARE * timing.seconds_per_step[name] * seen / (stage.batch_size * patch.prod())
+        # The host keeps each label's map, and on a GPU also launches every kernel.
+        seconds += 6e-9 * scans * len(cases[0].labels) + (0.005 + 0.003 * passes) * len(cases) * timing.on_gpu
+    return float(seconds)
+
+
+def _scoring_seconds(cases: Sequence[CaseFacts], cores: int) -> float:
+    """To read each case again, and to write and score its contour."""
+    labels = len(cases[0].labels)
+    voxel_seconds = 1e-8 * (2 + 1.5 * len(cases[0].channels) + labels)
+    return sum(0.007 * (1 + labels) + voxel_seconds * math.prod(case.shape) for case in cases) / min(cores, 8) ** 0.7
 
 
 def with_steps(plan: Plan, steps: int) -> Plan:

@@ -11,11 +11,11 @@ from autoseg.geometry import AXES
 from autoseg.labels import LabelSet
 from autoseg.planning.measuring import CaseFacts, LabelInCase, Triple
 from autoseg.planning.sides import find_sides
-from autoseg.preprocessing.intensity import looks_hounsfield
+from autoseg.preprocessing.intensity import looks_hounsfield, rules_out_hounsfield
 from autoseg.storage import Record
 
-ONE_UNIT_RATIO = 150
-"""Patients' uptake differs by less than this, and SUV and Bq/ml by more."""
+ONE_UNIT_RATIO = 50
+"""A patient's uptake differs from the typical by less than this, and Bq/ml from SUV by more."""
 STRAY_SHARE, STRAY_VOXELS = 0.01, 30
 """A part under this share of its case's largest lesion, and of so few voxels, is a slip of the brush."""
 
@@ -41,6 +41,8 @@ class ChannelSummary(Record):
     hounsfield: bool
     uptake: bool
     """PET, with all scans in one unit."""
+    odd_cases: tuple[str, ...]
+    """Scans of a CT or PET channel that are in another unit than the rest."""
     darkest: Spread
     brightest: Spread
     foreground_mean: float
@@ -51,7 +53,8 @@ class ChannelSummary(Record):
 class LabelSummary(Record):
     cases: int
     volume_ml: Spread
-    lesion_ml: Spread
+    largest_lesion_ml: Spread
+    """Of each case's largest, which weighs most in its Dice."""
     smallest_lesion_ml: float
     extent_mm: Spreads
     lesions_per_case: Spread
@@ -75,6 +78,11 @@ class Fingerprint(Record):
     cases: dict[str, CaseFacts]
 
     @property
+    def lesion_extent_mm(self) -> np.ndarray:
+        """The typical extent of the largest label, along each axis."""
+        return np.max([medians(label.extent_mm) for label in self.labels.values()], axis=0)
+
+    @property
     def sided_axes(self) -> tuple[int, ...]:
         return tuple(i for i, axis in enumerate(AXES) if any(axis in label.sides for label in self.labels.values()))
 
@@ -86,7 +94,7 @@ def summarise(cases: Mapping[str, CaseFacts], channel_names: Sequence[str], labe
         shape=_spreads(case.shape for case in facts),
         extent_mm=_spreads(np.multiply(case.shape, case.spacing_mm) for case in facts),
         body_mm=_spreads(case.body_mm for case in facts),
-        channels=tuple(_summarise_channel(index, name, facts) for index, name in enumerate(channel_names)),
+        channels=tuple(_summarise_channel(index, name, cases) for index, name in enumerate(channel_names)),
         label_set=labels,
         labels={
             label.name: _summarise_label(index, labels, facts)
@@ -106,20 +114,31 @@ def _spreads(triples: Iterable[Triple | np.ndarray]) -> Spreads:
     return first, second, third
 
 
-def _summarise_channel(index: int, name: str, cases: Sequence[CaseFacts]) -> ChannelSummary:
-    scans = [case.channels[index] for case in cases]
+def _summarise_channel(index: int, name: str, cases: Mapping[str, CaseFacts]) -> ChannelSummary:
+    scans = [case.channels[index] for case in cases.values()]
     inside = np.array([(s.foreground_mean, s.foreground_sd) for s in scans if s.foreground_mean is not None], float)
     means, deviations = inside.T
     words = set(re.findall("[a-z]+", name.lower()))
     declared_ct = not words.isdisjoint({"ct", "cect", "ncct", "cta", "ctres"})
+    ct = np.mean([looks_hounsfield(scan.percentiles, declared_ct) for scan in scans]) >= 0.5
     brightest = np.array([scan.percentiles[-1] for scan in scans])
     # Unnamed, a scan with large pixels and values in the range of SUV is hardly anything else.
-    like_suv = name.startswith("channel_") and brightest.max() < 100 and np.median([c.spacing_mm for c in cases]) >= 2
-    pet = like_suv or any(word in ("pt", "fdg", "psma") or word.startswith(("pet", "suv")) for word in words)
+    large_pixels = np.median([case.spacing_mm for case in cases.values()]) >= 2
+    like_suv = name.startswith("channel_") and brightest.max() < 100 and large_pixels
+    named_pet = any(word in ("pt", "fdg", "psma") or word.startswith(("pet", "suv")) for word in words)
+    pet = not ct and (like_suv or named_pet) and means.mean() > 0
+    typical = np.percentile(brightest, 50, method="lower")
+    odd_cases = tuple(
+        case_id
+        for case_id, scan, top in zip(cases, scans, brightest, strict=True)
+        if (ct and rules_out_hounsfield(scan.percentiles))
+        or (pet and not typical / ONE_UNIT_RATIO < top < typical * ONE_UNIT_RATIO)
+    )
     return ChannelSummary(
         name=name,
-        hounsfield=bool(np.mean([looks_hounsfield(scan.percentiles, declared_ct) for scan in scans]) >= 0.8),
-        uptake=bool(pet and means.mean() > 0 and brightest.max() < ONE_UNIT_RATIO * brightest.min()),
+        hounsfield=bool(ct and not odd_cases),
+        uptake=bool(pet and not odd_cases),
+        odd_cases=odd_cases,
         darkest=Spread.of(scan.percentiles[0] for scan in scans),
         brightest=Spread.of(scan.percentiles[-1] for scan in scans),
         foreground_mean=float(f"{means.mean():.5g}"),
@@ -134,7 +153,7 @@ def _summarise_label(index: int, labels: LabelSet, cases: Sequence[CaseFacts]) -
     return LabelSummary(
         cases=len(found),
         volume_ml=Spread.of(label.volume_ml for label in found),
-        lesion_ml=Spread.of(ml for case in lesions for ml in case),
+        largest_lesion_ml=Spread.of(map(max, lesions)),
         smallest_lesion_ml=min(map(min, lesions)),
         extent_mm=_spreads(label.extent_mm for label in found),
         lesions_per_case=Spread.of(label.lesion_count for label in found),

@@ -24,7 +24,9 @@ def spacing_at(native_mm: np.ndarray, least_mm: float) -> np.ndarray:
 def fit_spacing(native_mm: np.ndarray, context_mm: np.ndarray, voxels: float, coarsest_mm: float) -> np.ndarray:
     """The finest spacing at which `voxels` cover the context, but no coarser than `coarsest_mm`."""
     least = float(native_mm.min())
-    while np.maximum(context_mm / spacing_at(native_mm, least), 1).prod() > voxels and least * 1.03 <= coarsest_mm:
+    while (
+        np.maximum(context_mm / spacing_at(native_mm, least), 1).prod() > max(voxels, 1) and least * 1.03 <= coarsest_mm
+    ):
         least *= 1.03
     return spacing_at(native_mm, float(f"{least:.2g}"))
 

@@ -6,15 +6,14 @@ from typing import Any
 import numpy as np
 
 from autoseg.planning import rules
-from autoseg.planning.fingerprint import Fingerprint, medians
-from autoseg.planning.layout import fit_patch, fit_spacing, lay_out
+from autoseg.planning.fingerprint import Fingerprint
+from autoseg.planning.framing import Frame, choose_frames
+from autoseg.planning.layout import lay_out
 from autoseg.planning.rules import Decision, Size, times
 from autoseg.plans import Architecture, Plan, Stage
 
 LOCATOR_SHARE = 0.4
 """Of a fold's work."""
-LOCATOR_VOXELS_ACROSS_LESION = 4
-PATCHES_WORTH_LOCATING = 30
 TWO_ARCHITECTURES_WORK = 100 * rules.MINUTE_OF_WORK
 
 
@@ -32,16 +31,16 @@ def draft_plan(
     # The memory limit is for one channel and one label; about five more maps double what augmentation holds.
     maps = len(fingerprint.channels) + len(fingerprint.label_set.labels)
     size = rules.choose_size(work, most_step_voxels / (1 + (maps - 2) / 5))
-    view = rules.choose_view(fingerprint, size)
-    spacing = rules.choose_spacing(fingerprint, view)
-    patch = rules.choose_patch(view, spacing.value)
+    # A pass over the held-out scans may cost a quarter of training, and a voxel costs a quarter as much there.
+    held_out = max(len(fingerprint.cases) - training_cases, 1)
+    frame, locator = choose_frames(fingerprint, size, scan_voxels=work / size.width**2 / held_out)
+    spacing, patch = frame.spacing, frame.patch
     layout = lay_out(spacing.value, patch.value, size.width, size.layers)
     patch_mm = spacing.value * layout.patch_size
     batch_size = rules.choose_batch_size(layout.patch_size, size)
-    locator = _choose_locator(fingerprint, spacing.value, patch_mm, size, work * LOCATOR_SHARE)
     steps = _steps(work * (1 - LOCATOR_SHARE * bool(locator.value)), batch_size.value, layout.patch_size, size)
-    lesion_mm = np.max([medians(label.extent_mm) for label in fingerprint.labels.values()], axis=0)
-    views = steps * batch_size.value / training_cases * float(np.minimum(patch_mm / lesion_mm, 1).prod())
+    lesion_share = float(np.minimum(patch_mm / fingerprint.lesion_extent_mm, 1).prod())
+    views = steps * batch_size.value / training_cases * lesion_share
     family = (
         Decision(architecture, "as asked") if architecture else rules.choose_architecture(fingerprint, spacing.value)
     )
@@ -63,7 +62,7 @@ def draft_plan(
             layout.levels,
             "pooled until a few voxels remain, thick axes last; the width follows the budget",
         ),
-        "locator": locator,
+        "locator": Decision(locator.value and _locator(locator.value, size, work * LOCATOR_SHARE), locator.reason),
         "loss": rules.choose_loss(fingerprint, patch_mm),
         "foreground_share": (
             Decision(0.75, "the locator rules out most of the background")
@@ -90,26 +89,6 @@ def _steps(work: float, batch_size: int, patch_size: tuple[int, ...], size: Size
     return max(round(work / (batch_size * math.prod(patch_size) * size.width**2)), 1)
 
 
-def _choose_locator(
-    fingerprint: Fingerprint, fine_spacing: np.ndarray, patch_mm: np.ndarray, size: Size, work: float
-) -> Decision[Stage | None]:
-    scan = medians(fingerprint.body_mm)
-    patches = float(np.maximum(scan / patch_mm, 1).prod())
-    share = max(label.image_share.median for label in fingerprint.labels.values())
-    if patches < PATCHES_WORTH_LOCATING or share > 0.005:
-        return Decision(None, "the patch sees enough of the scan")
-    coarsest_mm = rules.small_lesion_mm(fingerprint) / LOCATOR_VOXELS_ACROSS_LESION
-    spacing = fit_spacing(medians(fingerprint.spacing_mm), scan, size.step_voxels / 2, coarsest_mm)
-    if spacing.prod() < 2.5 * fine_spacing.prod():
-        return Decision(None, "lesions are too small to be found at a coarser spacing")
-    patch = fit_patch(spacing, np.full(3, scan.min()), scan, size.step_voxels / 2)
-    layout = lay_out(spacing, patch, size.width, size.layers)
-    stage = Stage(
-        spacing=layout.spacing,
-        patch_size=layout.patch_size,
-        batch_size=2,
-        steps=_steps(work, 2, layout.patch_size, size),
-        foreground_share=0.5,
-        levels=layout.levels,
-    )
-    return Decision(stage, f"a scan holds {patches:.0f} patches, so a coarse network first finds where to look")
+def _locator(frame: Frame, size: Size, work: float) -> Stage:
+    layout = lay_out(frame.spacing.value, frame.patch.value, size.width, size.layers)
+    return Stage(**vars(layout), batch_size=2, steps=_steps(work, 2, layout.patch_size, size), foreground_share=0.5)

@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 import torch
 
-from autoseg.devices import Device, keep_freed_memory, torch_threads
+from autoseg.devices import Device, gpu_memory, keep_freed_memory, torch_threads
 from autoseg.networks import channels_last
 from autoseg.networks.denseunet import DenseUnet
 from autoseg.planning.layout import lay_out
@@ -46,16 +46,16 @@ def voxels_per_second(device: Device) -> float:
 
 def most_step_voxels(device: Device, folds: int) -> float:
     """The largest step of the standard network that the device's memory holds with room to spare."""
-    if device.is_cuda:
-        memory = torch.cuda.mem_get_info()[1] * torch.cuda.get_per_process_memory_fraction()
-    else:
-        memory = psutil.virtual_memory().total / device.lanes(folds)[0]
+    memory = gpu_memory() if device.is_cuda else psutil.virtual_memory().total / device.lanes(folds)[0]
     return 0.4 * memory / (BYTES_PER_VOXEL * device.precision.itemsize / 2)
 
 
-def seconds_per_step(jobs: Sequence[Job], lanes: tuple[int, int], device: Device, seconds: float) -> float:
-    """The wall time that one step adds when `jobs` train side by side, timed on the real trainer and data."""
+def time_training(jobs: Sequence[Job], device: Device, seconds: float) -> tuple[float, float]:
+    """With the real trainer and data: the seconds to ready all `jobs`, and those that a step adds beside the others."""
+    lanes, started = device.lanes(len(jobs)), time.perf_counter()
     trainers = next(groups(jobs if device.is_cuda else jobs[: lanes[0]], device))
+    # A GPU records each graph again when the normalisation freezes.
+    set_up = (time.perf_counter() - started) * len(jobs) / len(trainers) * (1 + device.is_cuda)
     stepped: Counter[Trainer] = Counter()
     marks: list[float] = []
 
@@ -70,4 +70,4 @@ def seconds_per_step(jobs: Sequence[Job], lanes: tuple[int, int], device: Device
 
     take_turns(trainers, device, lanes, after_step)
     device.synchronise()
-    return (time.perf_counter() - marks[0]) / (len(marks) - 1)
+    return set_up, (time.perf_counter() - marks[0]) / (len(marks) - 1)

@@ -11,17 +11,12 @@ import numpy as np
 
 from autoseg.geometry import AXES
 from autoseg.planning.fingerprint import ChannelSummary, Fingerprint, medians
-from autoseg.planning.layout import fit_patch, fit_spacing
 from autoseg.plans import Architecture, Augmentation, Loss, Normalisation
 
 T = TypeVar("T")
 
 MINUTE_OF_WORK = 1.5e8
 """What two recent CPU cores get through in a minute."""
-VOXELS_ACROSS_SMALL_LESION = 7
-VOXELS_ACROSS_TYPICAL_LESION = 13
-THICK_SLICE_MM = 6.5
-CONTEXT_IN_LESIONS = 2.2
 MANY_CASES = 100
 VIEWS_WORTH_MIRRORING = 60
 TINY_SHARE = 0.002
@@ -51,66 +46,12 @@ def choose_size(work: float, most_step_voxels: float) -> Size:
     return Size(float(np.clip(wanted, 30_000, min(most_step_voxels / width, 6e6))), width, layers)
 
 
-def ball_mm(volume_ml: float) -> float:
-    return 20 * (3 * volume_ml / (4 * math.pi)) ** (1 / 3)
-
-
-def small_lesion_mm(fingerprint: Fingerprint) -> float:
-    """The diameter of the smaller lesions of the smallest label."""
-    return ball_mm(min(label.lesion_ml.low for label in fingerprint.labels.values()))
-
-
-def large_lesion_mm(fingerprint: Fingerprint) -> float:
-    return max(float(medians(label.extent_mm).max()) for label in fingerprint.labels.values())
-
-
-@dataclass(frozen=True)
-class View:
-    """What a patch should show, what it could show at most, and the voxels that it may have for it."""
-
-    context_mm: np.ndarray
-    scan_mm: np.ndarray
-    voxels: float
-    single_slices: bool
-
-
-def choose_view(fingerprint: Fingerprint, size: Size) -> View:
-    native, scan = medians(fingerprint.spacing_mm), medians(fingerprint.body_mm)
-    single_slices = bool(native.max() >= max(THICK_SLICE_MM, 3 * np.median(native)))
-    if single_slices:
-        scan[native.argmax()] = native.max()
-    context = np.minimum(scan, CONTEXT_IN_LESIONS * large_lesion_mm(fingerprint))
-    return View(context, scan, size.step_voxels / (8 if single_slices else 2), single_slices)
-
-
-def choose_spacing(fingerprint: Fingerprint, view: View) -> Decision[np.ndarray]:
-    """As coarse as the context needs, until lesions would have too few voxels to be outlined."""
-    native, small = medians(fingerprint.spacing_mm), small_lesion_mm(fingerprint)
-    typical = ball_mm(min(label.volume_ml.median for label in fingerprint.labels.values()))
-    coarsest = min(small / VOXELS_ACROSS_SMALL_LESION, typical / VOXELS_ACROSS_TYPICAL_LESION)
-    spacing = fit_spacing(native, view.context_mm, view.voxels, coarsest)
-    if np.allclose(spacing, native):
-        return Decision(spacing, f"the scans' median; small lesions are {small:.0f} mm across")
-    return Decision(
-        spacing,
-        f"coarser than the scans' {times(native)} mm, so that a patch holds a lesion and its surroundings; "
-        f"small lesions ({small:.0f} mm) stay {small / spacing.min():.0f} voxels across",
-    )
-
-
-def choose_patch(view: View, spacing: np.ndarray) -> Decision[np.ndarray]:
-    patch = fit_patch(spacing, view.context_mm, view.scan_mm, view.voxels)
-    if view.single_slices:
-        return Decision(patch, f"single slices, since neighbours {spacing.max():.3g} mm apart say little of each other")
-    if np.all(patch * spacing >= 0.99 * view.scan_mm):
-        return Decision(patch, "the whole of a typical scan")
-    return Decision(patch, f"as much as the budget allows of the typical {times(view.scan_mm)} mm scan")
-
-
 def choose_batch_size(patch_size: tuple[int, ...], size: Size) -> Decision[int]:
     """Voxels that the patch has no use for go half into the batch and half into more steps."""
     if min(patch_size) == 1:
-        return Decision(round(np.clip(math.sqrt(8 * size.step_voxels / math.prod(patch_size)), 4, 64)), "single slices are small")
+        return Decision(
+            round(np.clip(math.sqrt(8 * size.step_voxels / math.prod(patch_size)), 4, 64)), "single slices are small"
+        )
     count = int(np.clip(math.sqrt(2 * size.step_voxels / math.prod(patch_size)), 2, 32))
     if count == 2:
         return Decision(2, "the smallest that batch normalisation works with, for the most steps")
@@ -130,6 +71,10 @@ def choose_normalisation(channel: ChannelSummary) -> Decision[Normalisation]:
             Normalisation(scheme="fixed", scale=knee),
             f"{channel.name} is uptake in one unit, which a per-scan scale would hide; compressed above {knee:g}",
         )
+    if channel.odd_cases:
+        odd = ", ".join(channel.odd_cases[:5]) + ", ..." * (len(channel.odd_cases) > 5)
+        reason = f"{channel.name} is in another unit in {odd}, so each scan is standardised"
+        return Decision(Normalisation(scheme="zscore"), reason)
     return Decision(Normalisation(scheme="zscore"), f"{channel.name} has no fixed scale, so each scan is standardised")
 
 
@@ -144,7 +89,7 @@ def choose_skip_air(fingerprint: Fingerprint) -> Decision[bool]:
 
 def choose_architecture(fingerprint: Fingerprint, spacing: np.ndarray) -> Decision[Architecture]:
     slices = max(float((medians(label.extent_mm) / spacing).min()) for label in fingerprint.labels.values())
-    if slices <= 5 and large_lesion_mm(fingerprint) / spacing.min() <= 20:
+    if slices <= 5 and fingerprint.lesion_extent_mm.max() / spacing.min() <= 20:
         return Decision("msdensenet", f"lesions are small and {slices:.0f} voxels deep, which its cheap steps suit")
     return Decision("denseunet", f"lesions are {slices:.0f} or more voxels across, which its deeper path suits")
 

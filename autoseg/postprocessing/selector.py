@@ -55,8 +55,8 @@ class _Race:
     fewest_in_all: float
 
 
-_QUICK_RACE = _Race(share_of_effort=0.15, fewest_in_pilot=24, enough_changed=40, fewest_in_all=math.inf)
-_LEVEL_SET_RACE = _Race(share_of_effort=0.7, fewest_in_pilot=3, enough_changed=10, fewest_in_all=20)
+_QUICK_RACE = _Race(share_of_effort=0.15, fewest_in_pilot=FEWEST_GAINERS, enough_changed=40, fewest_in_all=math.inf)
+_LEVEL_SET_RACE = _Race(share_of_effort=0.7, fewest_in_pilot=1, enough_changed=10, fewest_in_all=12)
 
 
 def select(
@@ -68,7 +68,7 @@ def select(
     effort: float,
     on_progress: Callable[[float], None] | None = None,
 ) -> Selection:
-    """`effort` is the seconds of one core set aside, and `on_progress` is told the share that is done."""
+    """`effort` is the seconds of one core set aside, and `on_progress` is told each share of it that is done."""
     bench = Bench(cases, labels, workers)
     families = [(thresholds(), component_filters(fact), level_sets(channel_names)) for fact in facts]
     nothing = Candidate(
@@ -83,7 +83,6 @@ def select(
     )
     tried = [[nothing] for _ in facts]
     choices: list[dict[str, Step]] = [{} for _ in facts]
-    done = 0.0
     # The same order as Postprocessing.in_order, so that each step is judged on what it will be given.
     for stage, race in enumerate((_QUICK_RACE, _QUICK_RACE, _LEVEL_SET_RACE)):
         share = race.share_of_effort / len(facts)
@@ -93,9 +92,8 @@ def select(
             if winner := max((result for result in results if result.passed), key=_net_gain, default=None):
                 choices[label][winner.name] = family[stage][winner.name]
                 bench.chosen.append((label, family[stage][winner.name]))
-            done += share
             if on_progress:
-                on_progress(round(done, 6))
+                on_progress(share)
 
     return Selection(
         postprocessing=Postprocessing(

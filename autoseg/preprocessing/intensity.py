@@ -58,3 +58,9 @@ def looks_hounsfield(levels: Sequence[float], declared_ct: bool) -> bool:
     if declared_ct:
         return 2 * AIR_HU < darkest < -20 and brightest < 10_000
     return 1.1 * AIR_HU < darkest < -850 and -200 < brightest < 4000
+
+
+def rules_out_hounsfield(levels: Sequence[float]) -> bool:
+    """Shifted or rescaled values, as opposed to a crop of soft tissue that merely shows no fat or air."""
+    upper_quartile, brightest = levels[PERCENTILES.index(75)], levels[-1]
+    return not looks_hounsfield(levels, declared_ct=True) and (upper_quartile > 400 or not 20 < brightest < 1000)

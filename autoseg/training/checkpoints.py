@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from autoseg.errors import InputError
-from autoseg.storage import Record, write_bytes, write_text
+from autoseg.storage import Record, write_bytes
+from autoseg.tables import write_csv
 from autoseg.training.trainer import LogEntry, Trainer
 
 
@@ -47,8 +48,12 @@ class Checkpoint:
 
     def save(self, trainer: Trainer) -> None:
         status = Status(digest=self.digest, step=trainer.step, history=tuple(trainer.history))
-        rows = [LogEntry.model_fields, *((f"{value:.6g}" for _, value in entry) for entry in status.history)]
-        write_text(self.path.with_suffix(".log.csv"), "".join(",".join(row) + "\n" for row in rows))
+        columns = [f"validation_dice_{label.name}" for label in trainer.job.labels.labels]
+        rows = [
+            {**entry.model_dump(exclude={"validation_dice"}), **dict(zip(columns, entry.validation_dice, strict=True))}
+            for entry in status.history
+        ]
+        write_csv(self.path.with_suffix(".log.csv"), rows)
         write_bytes(self.path, save(trainer.state(), {"status": status.model_dump_json()}))
 
     def resume(self, trainer: Trainer) -> None:

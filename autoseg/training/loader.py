@@ -9,12 +9,12 @@ import torch
 from batchgenerators.dataloading.data_loader import SlimDataLoaderBase
 from torch import Tensor
 
-from autoseg.devices import Device
+from autoseg.devices import Device, gpu_memory
 from autoseg.preprocessing.cache import CachedCase
 from autoseg.training.sampling import PatchSampler
 
-OPEN_CASES = 200
-"""Each mapped array holds a file open, and some systems allow a process only a thousand."""
+OPEN_CASES = 64
+"""Each mapped array holds a file open, and macOS allows a process 256."""
 SMALL_CASE_BYTES = 2**20
 MEMORY_BYTES = 2**29
 
@@ -35,7 +35,7 @@ class CaseStore:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._held: dict[CachedCase, tuple[Tensor, Tensor]] = {}
-        self._room = torch.cuda.mem_get_info()[0] // 4 if device.is_cuda else MEMORY_BYTES
+        self._room = gpu_memory() // 4 if device.is_cuda else MEMORY_BYTES
         self._open = 0
 
     def __call__(self, case: CachedCase) -> tuple[Tensor, Tensor]:

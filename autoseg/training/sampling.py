@@ -75,8 +75,8 @@ class PatchSampler:
             -1, 1, (count, 3)
         )
         # Slices that are never tilted are thick, and interpolating between them would smear the label.
-        if not any(strength.rotation_degrees[1:]):
-            zooms[:, 0] = 1
+        if np.count_nonzero(strength.rotation_degrees) == 1:
+            zooms[:, np.argmax(strength.rotation_degrees)] = 1
         signs = np.ones((count, 3))
         signs[:, plan.mirror_axes] = random.choice((-1, 1), (count, len(plan.mirror_axes)))
         spacing = np.array(plan.spacing)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from autoseg.devices import Device, keep_freed_memory, torch_threads
+from autoseg.devices import Device, gpu_memory, keep_freed_memory, torch_threads
 from autoseg.progress import Progress
 from autoseg.training.checkpoints import Checkpoint
 from autoseg.training.loader import CaseStore
@@ -34,10 +34,8 @@ def groups(jobs: Sequence[Job], device: Device) -> Iterator[list[Trainer]]:
 
 def _gpu_holds_another(held: int) -> bool:
     torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info()
     used = torch.cuda.memory_reserved()
-    allowed = min(free + used, total * torch.cuda.get_per_process_memory_fraction())
-    return used + 2 * used / held < 0.7 * allowed
+    return used + 2 * used / held < 0.7 * gpu_memory()
 
 
 def take_turns(

@@ -30,8 +30,8 @@ class LogEntry(Record):
     step: int
     training_loss: float
     validation_loss: float
-    validation_dice: float
-    """Over the validation patches pooled: a guide while training, and not the cross-validation score."""
+    validation_dice: tuple[float | None, ...]
+    """By label, over the validation patches pooled: a guide while training, and not the cross-validation score."""
 
 
 @dataclass(frozen=True)
@@ -142,7 +142,7 @@ class Trainer:
     @torch.no_grad()
     def _log(self) -> None:
         batches = PatchLoader(self._validation_sampler, self._store, self._device.place)
-        count = min(math.ceil(self._log_interval * VALIDATION_SHARE), 50)
+        count = min(max(math.ceil(self._log_interval * VALIDATION_SHARE), 4 * self.finished), 50)
         losses, counts = [], []
         learning_norm = self.network.training
         self.network.eval()
@@ -154,8 +154,9 @@ class Trainer:
         self.network.train(learning_norm)
         shared, total = torch.stack(counts).sum(dim=0).T
         steps = self.step - (self.history[-1].step if self.history else 0)
-        figures = [self._loss_sum / steps, torch.stack(losses).mean(), (shared / total).nanmean().nan_to_num()]
-        training_loss, validation_loss, dice = torch.stack(figures).tolist()
+        figures = [self._loss_sum / steps, torch.stack(losses).mean(), *(shared / total)]
+        training_loss, validation_loss, *scores = torch.stack(figures).tolist()
+        dice = tuple(None if math.isnan(score) else score for score in scores)
         self._loss_sum.zero_()
         if not math.isfinite(training_loss + validation_loss):
             raise RunError(f"The loss is no longer finite at step {self.step}. Lower learning_rate in plan.json.")

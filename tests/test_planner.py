@@ -62,7 +62,8 @@ def test_different_fingerprints_get_different_plans():
     large, crops, tiny = map(plan_for, (LARGE_TUMOUR, NODULE_CROPS, MICROMETASTASES))
     assert min(large.spacing) > 3 and crops.spacing == (2.5, 0.7, 0.7) and tiny.spacing == (1, 1, 1)
     assert len({plan.patch_size for plan in (large, crops, plan_for(THICK_STACK))}) == 3
-    assert (large.architecture, crops.architecture) == ("denseunet", "msdensenet")
+    pet = plan_for(fingerprint((60, 40, 40), (3.3, 5, 5), 80, "PET", (PET,)))
+    assert (large.architecture, pet.architecture) == ("denseunet", "msdensenet")
     assert (large.loss, tiny.loss) == ("dice_cross_entropy", "tversky_cross_entropy")
     assert (large.normalisation[0].scheme, tiny.normalisation[0].scheme) == ("hounsfield", "zscore")
     assert tiny.foreground_share > large.foreground_share

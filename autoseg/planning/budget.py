@@ -44,7 +44,7 @@ def default_budget(fingerprint: Fingerprint, folds: int, voxels_per_second: floa
 
 
 def fit_to_budget(plan: Plan, budget: float, timing: Timing, fingerprint: Fingerprint, splits: Sequence[Split]) -> Plan:
-    """The plan with the step counts that fill the budget, or with a longer budget if none are left."""
+    """The plan with the step counts that fill the budget, which is stretched until a third of it is training."""
     held_out = [fingerprint.cases[case] for split in splits for case in split.val]
     update: dict[str, object] = {}
     reasons = dict(plan.reasons)
@@ -67,9 +67,9 @@ def fit_to_budget(plan: Plan, budget: float, timing: Timing, fingerprint: Finger
     fold_seconds = sum(stage.steps * timing.seconds_per_step[name] for name, stage in plan.networks.items())
     seconds_per_step = len(splits) * fold_seconds / plan.steps
     steps = int((SPENT_SHARE * budget - overhead) / seconds_per_step)
-    if steps < FEWEST_STEPS:
-        # Training gets as long as all the rest, or the wait would buy nothing.
-        steps = max(FEWEST_STEPS, int(overhead / seconds_per_step))
+    fewest = max(FEWEST_STEPS, int(overhead / 2 / seconds_per_step))
+    if steps < fewest:
+        steps = fewest
         budget = math.ceil((overhead + steps * seconds_per_step) / SPENT_SHARE)
     step_ms = 1000 * timing.seconds_per_step[plan.architecture]
     reasons["steps"] = f"per fold: what fits in {duration(budget)} at {step_ms:.3g} ms a step"

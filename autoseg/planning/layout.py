@@ -39,7 +39,7 @@ def fit_patch(spacing: np.ndarray, context_mm: np.ndarray, scan_mm: np.ndarray, 
     return patch
 
 
-def lay_out(spacing: np.ndarray, patch: np.ndarray, width: float, layers: int, subvoxel: bool = False) -> Layout:
+def lay_out(spacing: np.ndarray, patch: np.ndarray, width: float, layers: int) -> Layout:
     """Levels whose kernels and pooling follow the spacing: an axis waits until the finer ones have caught up."""
     size, step = patch.astype(float), spacing.astype(float)
     levels: list[Level] = []
@@ -56,5 +56,4 @@ def lay_out(spacing: np.ndarray, patch: np.ndarray, width: float, layers: int, s
         levels.append(Level(stride=stride.tolist(), kernel=kernel.tolist(), width=maps, layers=layers if index else 0))
     total_stride = np.prod([level.stride for level in levels], axis=0)
     patch_size = np.maximum(np.rint(patch / total_stride), 1).astype(int) * total_stride
-    kept = levels[1:] if subvoxel and len(levels) > 2 else levels
-    return Layout(tuple(float(f"{mm:.5g}") for mm in spacing), tuple(patch_size.tolist()), tuple(kept))
+    return Layout(tuple(float(f"{mm:.5g}") for mm in spacing), tuple(patch_size.tolist()), tuple(levels))

@@ -87,11 +87,10 @@ def choose_skip_air(fingerprint: Fingerprint) -> Decision[bool]:
     return Decision(True, "no label lies in the air around the body")
 
 
-def choose_architecture(fingerprint: Fingerprint, spacing: np.ndarray) -> Decision[Architecture]:
-    slices = max(float((medians(label.extent_mm) / spacing).min()) for label in fingerprint.labels.values())
-    if slices <= 5 and fingerprint.lesion_extent_mm.max() / spacing.min() <= 20:
-        return Decision("msdensenet", f"lesions are small and {slices:.0f} voxels deep, which its cheap steps suit")
-    return Decision("denseunet", f"lesions are {slices:.0f} or more voxels across, which its deeper path suits")
+def choose_architecture(fingerprint: Fingerprint) -> Decision[Architecture]:
+    if all(channel.uptake for channel in fingerprint.channels):
+        return Decision("msdensenet", "uptake has no fine edges, so the cheaper network that strides past them will do")
+    return Decision("denseunet", "its path at full resolution follows the fine edges of anatomical images")
 
 
 def choose_loss(fingerprint: Fingerprint, patch_mm: np.ndarray) -> Decision[Loss]:

@@ -21,6 +21,7 @@ import autoseg
 from autoseg import cli
 from autoseg.io.cases import Scan
 from autoseg.phantoms import Phantom, write_phantom_dataset
+from autoseg.pipeline import running
 from autoseg.training import loader, scheduler
 from autoseg.training.trainer import Trainer
 
@@ -289,6 +290,23 @@ def test_an_edited_plan_is_followed_but_never_mixed_with_earlier_training(planne
     edit(planned / "plan.json", loss="dice")
     result = command("train", planned, "--fold", "1")
     assert result.code == 2 and "edited" in result.err
+
+
+def test_two_stages_train_and_predict_together(planned, copied, tmp_path):
+    plan = read(planned / "plan.json")
+    coarse = {"spacing": [6, 6, 6], "patch_size": [8, 16, 16], "levels": plan["levels"][:3], "foreground_share": 0.5}
+    edit(planned / "plan.json", steps=120, locator={**coarse, "steps": 100, "batch_size": 2})
+    assert autoseg.train(planned, folds=[0]).dice > 0.8
+    (result,) = autoseg.predict(planned, copied / "imagesTs" / "phantom_009_0000.nii.gz", tmp_path / "out")
+    assert dice(voxels(result.path), voxels(copied / "labelsTs" / "phantom_009.nii.gz")) > 0.7
+    assert (planned / "model" / "fold_0.locator.safetensors").exists()
+
+
+def test_the_demo_runs_the_whole_job_once(tmp_path, command, monkeypatch):
+    monkeypatch.setattr(running, "DEMO_BUDGET", "1s")
+    first, second = command("demo", "-o", tmp_path), command("demo", "-o", tmp_path)
+    assert (first.code, second.code) == (0, 0) and "Training" in first.out and "Training" not in second.out
+    assert len(table(tmp_path / "experiment" / "test" / "cases.csv")) == 4
 
 
 def test_changed_data_is_noticed_and_touched_data_is_not(planned, copied, command):

@@ -1,7 +1,7 @@
 """Cuts the region that each patch needs out of its case."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TypedDict
 
 import numpy as np
@@ -57,14 +57,10 @@ class PatchLoader(SlimDataLoaderBase):
     """Yields the crops of one step after another, from `step` on."""
 
     def __init__(
-        self,
-        sampler: PatchSampler,
-        read: Callable[[CachedCase], tuple[Tensor, Tensor]],
-        place: torch.device,
-        step: int = 0,
+        self, sampler: PatchSampler, read: Callable[[CachedCase], tuple[Tensor, Tensor]], place: torch.device
     ) -> None:
         super().__init__(sampler.cases, sampler.plan.batch_size, number_of_threads_in_multithreaded=1)
-        self._sampler, self._read, self._place, self.step = sampler, read, place, step
+        self._sampler, self._read, self._place, self.step = sampler, read, place, 0
         # A CUDA graph replays fixed shapes, so there every crop is as large as any may need to be.
         self._least_size = np.ones(3, int)
         if place.type == "cuda":
@@ -101,5 +97,5 @@ class PatchLoader(SlimDataLoaderBase):
             noise_seed=draw.noise_seed,
         )
 
-    def _sent(self, values: Sequence | np.ndarray) -> Tensor:
+    def _sent(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(np.asarray(values, np.float32)).to(self._place, non_blocking=True)

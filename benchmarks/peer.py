@@ -32,21 +32,22 @@ class Nnunet:
         folders = {f"nnUNet_{kind}": str(self._folder(kind)) for kind in ("raw", "preprocessed", "results")}
         return timed(self.environment / "bin" / program, *arguments, environment={**folders, **variables})
 
-    def plan(self, name: str) -> Figures:
-        number, source = NUMBERS[name], self.datasets.folder(name)
-        for kind in ("raw", "preprocessed"):
-            for stale in self._folder(kind).glob(f"Dataset{number:03}_*"):
-                shutil.rmtree(stale)
-        if source.name.startswith("Task"):
-            # Its converter insists on a folder of test images.
-            copy = self._folder("decathlon") / source.name
-            shutil.rmtree(copy, ignore_errors=True)
-            _copy_writable(source, copy)
-            (copy / "imagesTs").mkdir()
-            self._run("nnUNetv2_convert_MSD_dataset", "-i", copy, "-np", 2)
-        else:
+    def _import(self, name: str) -> None:
+        source = self.datasets.folder(name)
+        if not source.name.startswith("Task"):
             _copy_writable(source, self._folder("raw") / PUBLIC[name])
-        # Its default of eight and four workers, and one for each core. The first also warms the disk cache.
+            return
+        # Its converter insists on a folder of test images.
+        copy = self._folder("decathlon") / source.name
+        _copy_writable(source, copy)
+        (copy / "imagesTs").mkdir(exist_ok=True)
+        self._run("nnUNetv2_convert_MSD_dataset", "-i", copy, "-np", 2)
+
+    def plan(self, name: str) -> Figures:
+        number = NUMBERS[name]
+        if not any(self._folder("raw").glob(f"Dataset{number:03}_*")):
+            self._import(name)
+        # With a worker for each core, and then with its default numbers of them.
         command = ("nnUNetv2_plan_and_preprocess", "-d", number, "-c", "3d_fullres", "--clean")
         fitted = self._run(*command, "-npfp", 2, "-np", 2)
         default = self._run(*command)

@@ -116,6 +116,7 @@ def plot(results: Results) -> None:
             axes.plot(*point, "ks", label="nnU-Net, five folds: published\nDice, extrapolated time")
         axes.set(title=title(name), xscale="log", xlabel="seconds a fold", ylabel="Dice")
         axes.margins(0.1, 0.3)
+        axes.set_xlim(10, max(axes.get_xlim()[1], 1000))
         axes.legend(fontsize=7, loc="lower right")
     figure.savefig(DOCS / "dice_against_time.png", dpi=110)
 

@@ -1,5 +1,7 @@
 """The errors that users see."""
 
+from collections.abc import Sequence
+
 
 class InputError(Exception):
     """Input that is refused. Each fault names the file, the cause and the way out."""
@@ -20,3 +22,8 @@ def is_out_of_memory(error: BaseException) -> bool:
     """torch reports it on the CPU as a plain RuntimeError."""
     phrases = ("out of memory", "can't allocate memory", "not enough memory")
     return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(p in str(error) for p in phrases))
+
+
+def first_few(names: Sequence[str]) -> str:
+    """A list that is short enough for a message."""
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

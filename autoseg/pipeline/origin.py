@@ -4,7 +4,7 @@ import hashlib
 from pathlib import Path
 from typing import Literal
 
-from autoseg.errors import InputError
+from autoseg.errors import InputError, first_few
 from autoseg.io.cases import Case
 from autoseg.io.dataset import Dataset, open_dataset
 from autoseg.labels import LabelSet
@@ -42,8 +42,7 @@ class Origin(Record):
             changes.insert(0, "its channels, labels or patients differ")
         if changes:
             raise InputError(
-                f"{self.dataset} has changed since planning: {', '.join(changes[:5])}{', ...' * (len(changes) > 5)}. "
-                "Undo that, or plan again."
+                f"{self.dataset} has changed since planning: {first_few(changes)}. Undo that, or plan again."
             )
         return dataset
 

@@ -57,12 +57,15 @@ def predict_cases(
     def attempt(case: Case) -> CaseResult:
         try:
             result = _predict_case(model, case, output, endings[case.id], save_probabilities, progress)
-        except (InputError, MemoryError, RuntimeError) as error:
-            if not isinstance(error, InputError) and not is_out_of_memory(error):
+        except InputError as error:
+            refusals.append(str(error))
+            result = CaseResult(case.id, None, [f"failed: {error}"])
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
                 raise
+            result = CaseResult(case.id, None, ["failed: no memory"])
+        if result.path is None:
             progress.advance()
-            refusals.extend([str(error)] if isinstance(error, InputError) else [])
-            result = CaseResult(case.id, None, [f"failed: {error if isinstance(error, InputError) else 'no memory'}"])
         table.record(case.id, result.measures, result.flags)
         return result
 

@@ -2,14 +2,14 @@
 
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, field_validator
 
-from autoseg.errors import InputError
+from autoseg.errors import InputError, first_few
 from autoseg.io.patients import guess_patients
 from autoseg.planning.measuring import CaseFacts
 from autoseg.storage import read_json
@@ -116,14 +116,15 @@ def read_splits(path: Path, patients: Mapping[str, str]) -> list[Split]:
     faults = [] if splits else [f"{path} holds no folds. List at least one."]
     if unknown := sorted({case for split in splits for case in split.train + split.val} - set(patients)):
         raise InputError(
-            f"{path} names {_some(unknown)}, but there is no such case. Use ids such as {_some(sorted(patients))}."
+            f"{path} names {first_few(unknown)}, but there is no such case. "
+            f"Use ids such as {first_few(sorted(patients))}."
         )
     for fold, split in enumerate(splits):
         if not split.train or not split.val:
             faults.append(f"{path}: fold {fold} needs at least one case under both train and val. Add some.")
         if leaked := leaks(split, patients):
             faults.append(
-                f"{path}: fold {fold} validates on {_some(leaked)}, but trains on the same case, image or patient. "
+                f"{path}: fold {fold} validates on {first_few(leaked)}, but trains on the same case, image or patient. "
                 "Keep each patient on one side."
             )
     if faults:
@@ -134,7 +135,3 @@ def read_splits(path: Path, patients: Mapping[str, str]) -> list[Split]:
 def leaks(split: Split, patients: Mapping[str, str]) -> list[str]:
     trained = {patients[case] for case in split.train}
     return [case for case in split.val if patients[case] in trained]
-
-
-def _some(ids: Sequence[str]) -> str:
-    return ", ".join(ids[:5]) + (f" and {len(ids) - 5} more" if len(ids) > 5 else "")

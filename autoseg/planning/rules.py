@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from autoseg.errors import first_few
 from autoseg.geometry import AXES
 from autoseg.planning.fingerprint import ChannelSummary, Fingerprint, medians
 from autoseg.plans import Architecture, Augmentation, Loss, Normalisation
@@ -72,8 +73,7 @@ def choose_normalisation(channel: ChannelSummary) -> Decision[Normalisation]:
             f"{channel.name} is uptake in one unit, which a per-scan scale would hide; compressed above {knee:g}",
         )
     if channel.odd_cases:
-        odd = ", ".join(channel.odd_cases[:5]) + ", ..." * (len(channel.odd_cases) > 5)
-        reason = f"{channel.name} is in another unit in {odd}, so each scan is standardised"
+        reason = f"{channel.name} is in another unit in {first_few(channel.odd_cases)}, so each scan is standardised"
         return Decision(Normalisation(scheme="zscore"), reason)
     return Decision(Normalisation(scheme="zscore"), f"{channel.name} has no fixed scale, so each scan is standardised")
 

@@ -91,6 +91,8 @@ class Plan(Stage):
     skip_air: bool
     within_body: bool = False
     """Patches that are not placed on a label are placed on a CT's tissue."""
+    look_alike_share: Share = 0
+    """Of the patches that are not placed on a label, those that are placed on a spot as bright as one."""
     region_of_interest_mm: Spacing | None = None
     """Training keeps to a box of this size around the labels, and prediction to the likeliest such box."""
     mirror_axes: tuple[Literal[0, 1, 2], ...]
@@ -150,7 +152,7 @@ class Plan(Stage):
             plans[name] = self.model_copy(update={"architecture": name, "init": None})
         if self.locator:
             # It must learn the whole scan, and report faint findings, which a vote would drop.
-            own = dict(self.locator, init=None, region_of_interest_mm=None, majority_vote=False)
+            own = dict(self.locator, init=None, look_alike_share=0, region_of_interest_mm=None, majority_vote=False)
             plans[LOCATOR] = self.model_copy(update=own)
         return plans
 

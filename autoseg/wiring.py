@@ -30,6 +30,8 @@ class Level(Block):
     stride: tuple[Stride, Stride, Stride]
     kernel: tuple[Kernel, Kernel, Kernel]
     dilation: int = Field(default=1, ge=1, le=16)
+    dropout: float = Field(default=0, ge=0, lt=1)
+    """After each of the level's dense blocks, in DenseUnet and DenseVoxNet."""
     raised: Maps | None = None
     """The maps that come up from the level below. Without it, the width."""
     ascent: Block | None = None

@@ -62,11 +62,15 @@ def test_different_fingerprints_get_different_plans():
     large, crops, tiny = map(plan_for, (LARGE_TUMOUR, NODULE_CROPS, MICROMETASTASES))
     assert min(large.spacing) > 3 and crops.spacing == (2.5, 0.7, 0.7) and tiny.spacing == (1, 1, 1)
     assert len({plan.patch_size for plan in (large, crops, plan_for(THICK_STACK))}) == 3
-    pet = plan_for(fingerprint((60, 40, 40), (3.3, 5, 5), 80, "PET", (PET,)))
-    assert (large.architecture, pet.architecture) == ("denseunet", "msdensenet")
     assert (large.loss, tiny.loss) == ("dice_cross_entropy", "tversky_cross_entropy")
     assert (large.normalisation[0].scheme, tiny.normalisation[0].scheme) == ("hounsfield", "zscore")
     assert tiny.foreground_share > large.foreground_share
+
+
+def test_normalisation_is_frozen_early_unless_every_batch_is_alike():
+    pet = plan_for(fingerprint((60, 40, 40), (3.3, 5, 5), 80, "PET", (PET,)))
+    crops = plan_for(fingerprint((32, 40, 32), (1, 1, 1), 16, "T1", (MRI,)))
+    assert crops.frozen_norm_share < 0.5 < min(pet.frozen_norm_share, plan_for(MICROMETASTASES).frozen_norm_share)
 
 
 def test_thick_slices_are_neither_pooled_nor_tilted():
@@ -84,6 +88,7 @@ def test_a_thick_axis_waits_for_the_finer_ones():
 def test_only_a_small_target_in_a_large_scan_gets_a_locator():
     plan = plan_for(WHOLE_CHEST, 10)
     assert np.prod(plan.locator.spacing) > 4 * np.prod(plan.spacing)
+    assert plan.look_alike_share > 0 == plan.networks["locator"].look_alike_share
     assert plan_for(LARGE_TUMOUR).locator is None and plan_for(MICROMETASTASES).locator is None
 
 
@@ -104,6 +109,7 @@ def test_a_long_budget_buys_resolution_network_and_a_second_architecture():
     assert short.spacing[1] > hour.spacing[1] > day.spacing[1] == 1
     assert short.steps < hour.steps < day.steps
     assert day.levels[-1].width > short.levels[-1].width and len(day.levels) > len(short.levels)
+    assert day.levels[-1].dropout > 0 == day.levels[0].dropout == short.levels[-1].dropout
     assert short.second_architecture is None and day.second_architecture == "msdensenet"
 
 

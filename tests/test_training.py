@@ -10,6 +10,7 @@ from torch.nn import functional
 from autoseg.devices import Device, choose_device
 from autoseg.errors import InputError, RunError
 from autoseg.inference.ensemble import Ensemble, load_network
+from autoseg.networks.blocks import Dropout
 from autoseg.preprocessing.cache import fractions
 from autoseg.training.augmentation import Augmenter
 from autoseg.training.checkpoints import Checkpoint
@@ -119,6 +120,38 @@ def test_patches_equal_scipy_sampling_the_whole_case(device, tmp_path):
             np.testing.assert_allclose(images[sample, 0].cpu(), gain * image + offset, atol=1e-3)
             np.testing.assert_allclose(targets[sample].cpu(), target, atol=1e-3)
     assert 10 < cuts < 30
+
+
+def test_patches_seek_out_what_is_as_bright_as_a_label(tmp_path):
+    shape = (70, 70, 70)
+    mask, twin, brighter = (ball(shape, centre, 7) for centre in [(15, 15, 15), (50, 50, 20), (20, 50, 55)])
+    image = (3 * (mask | twin) + 9 * brighter + np.random.default_rng(0).normal(0, 1, shape)).astype(np.float32)
+
+    def shares_on_twin_and_brighter(share):
+        plan = make_plan(patch=(8, 8, 8), foreground_share=0, look_alike_share=share)
+        sampler = PatchSampler([cache_case(tmp_path, image, mask.astype(np.uint8), plan)], plan, (0,))
+        centres = np.concatenate([sampler.draw(step).centres for step in range(100)]).astype(int).clip(0, 69)
+        return twin[*centres.T].mean(), brighter[*centres.T].mean()
+
+    on_twin, on_brighter = shares_on_twin_and_brighter(1)
+    assert on_twin > 0.25 and on_brighter < 0.02 and shares_on_twin_and_brighter(0)[0] < 0.02
+
+
+@pytest.mark.parametrize("device", DEVICES[:2])
+def test_dropout_outlasts_the_frozen_norm_but_spares_prediction(device, cases):
+    levels = [{**level.model_dump(), "dropout": 0.25} for level in make_plan().levels]
+    job = Job(make_plan(levels=levels, steps=4, frozen_norm_share=0.7), TUMOUR, 0, cases, cases)
+    trainer = Trainer(job, device, CaseStore(device))
+    dropout = next(module for module in trainer.network.modules() if isinstance(module, Dropout))
+    ones, masks = torch.ones(2, 32, 8, 8, 8, device=device.place, requires_grad=True), []
+    while not trainer.finished:
+        trainer.advance()
+        device.synchronise()
+        masks.append(dropout(ones).detach())
+    assert not trainer.network.training and not torch.equal(*masks[-2:])
+    for mask in masks:
+        assert [(mask == 0).float().mean().item(), mask.mean().item()] == pytest.approx([0.25, 1], abs=0.02)
+    assert torch.equal(dropout(ones.detach()), ones)
 
 
 @pytest.mark.parametrize(("spacing", "patch"), [((1, 1, 1), (16, 16, 16)), ((3, 1, 1), (8, 40, 16))])

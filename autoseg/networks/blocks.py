@@ -70,17 +70,26 @@ class Unit(nn.Module):
 
 
 class Dropout(nn.Module):
-    """Draws from the generator that a trainer lends it, as folds in other threads would disturb the global one."""
+    """Its mask is drawn between steps, by the trainer's own generator, so that a CUDA graph can replay the step.
+
+    It acts wherever gradients are taken, and so outlasts the freezing of batch normalisation.
+    """
 
     def __init__(self, share: float) -> None:
         super().__init__()
         self._kept = 1 - share
-        self.generator: torch.Generator | None = None
+        self._mask = torch.empty(0)
 
     def forward(self, maps: Tensor) -> Tensor:
-        if not self.training:
+        if not maps.requires_grad:
             return maps
-        return maps * torch.empty_like(maps).bernoulli_(self._kept, generator=self.generator).div_(self._kept)
+        if self._mask.shape != maps.shape:
+            self._mask = torch.ones_like(maps)
+        return maps * self._mask
+
+    def redraw(self, generator: torch.Generator) -> None:
+        """The mask has the size of the last maps that needed gradients."""
+        self._mask.bernoulli_(self._kept, generator=generator).div_(self._kept)
 
 
 def activation(maps: int) -> nn.Module:
@@ -121,11 +130,12 @@ class DenseBlock(nn.Module):
         if not self._dense:
             self.layers.append(Unit(growth, widths[-1], POINT))
         self.transition = transition(widths[-1], block.width, wiring, closing)
+        self.dropout = Dropout(level.dropout) if level.dropout else nn.Identity()
 
     def forward(self, maps: Tensor) -> Tensor:
         for step in self.layers:
             maps = torch.cat([maps, step(maps)], dim=1) if self._dense else step(maps)
-        return self.transition(maps)
+        return self.dropout(self.transition(maps))
 
 
 def growth_rate(maps: float) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 
 from autoseg.planning.fingerprint import Fingerprint, medians
 from autoseg.planning.layout import fit_patch, fit_spacing
-from autoseg.planning.rules import Decision, Size, times
+from autoseg.planning.rules import Decision, Size, patches_a_scan, times
 
 VOXELS_ACROSS_SMALL_LESION = 7
 VOXELS_ACROSS_TYPICAL_LESION = 13
@@ -84,7 +84,7 @@ def _locating_frame(
     fingerprint: Fingerprint, native: np.ndarray, size: Size, finest: np.ndarray, fine: Frame
 ) -> Decision[Frame | None]:
     scan, voxels = medians(fingerprint.body_mm), size.step_voxels / 2
-    patches = float(np.maximum(scan / (fine.patch.value * fine.spacing.value), 1).prod())
+    patches = patches_a_scan(fingerprint, fine.patch.value * fine.spacing.value)
     if patches < PATCHES_WORTH_LOCATING:
         return Decision(None, "the patch sees enough of the scan")
     if max(label.image_share.median for label in fingerprint.labels.values()) > SHARE_WORTH_LOCATING:

@@ -15,6 +15,7 @@ from autoseg.plans import Architecture, Plan, Stage
 LOCATOR_SHARE = 0.4
 """Of a fold's work."""
 TWO_ARCHITECTURES_WORK = 100 * rules.MINUTE_OF_WORK
+FIRST_ARCHITECTURE = Decision[Architecture]("denseunet", "at equal time it was ahead of MSDenseNet, or level")
 
 
 def draft_plan(
@@ -44,7 +45,7 @@ def draft_plan(
     steps = _steps(work * (1 - LOCATOR_SHARE * bool(locator.value)), batch_size.value, layout.patch_size, size)
     lesion_share = float(np.minimum(patch_mm / fingerprint.lesion_extent_mm, 1).prod())
     views = steps * batch_size.value / training_cases * lesion_share
-    family = Decision(architecture, "as asked") if architecture else rules.choose_architecture(fingerprint, work)
+    family = Decision(architecture, "as asked") if architecture else FIRST_ARCHITECTURE
     normalisation = [rules.choose_normalisation(channel) for channel in fingerprint.channels]
     mirror_axes = rules.choose_mirror_axes(fingerprint, views)
     decisions: dict[str, Decision[Any]] = {
@@ -55,31 +56,35 @@ def draft_plan(
         "batch_size": batch_size,
         "architecture": family,
         "second_architecture": (
-            Decision("msdensenet" if family.value == "denseunet" else "denseunet", "the budget pays for trying both")
+            Decision("msdensenet", "the budget pays for trying both")
             if both
             else Decision(None, "as asked" if architecture else "the budget is better spent on one")
         ),
-        "levels": Decision(
-            layout.levels,
-            "pooled until a few voxels remain, thick axes last; the width follows the budget",
-        ),
+        "levels": rules.choose_levels(layout.levels, steps),
         "locator": Decision(locator.value and _locator(locator.value, size, work * LOCATOR_SHARE), locator.reason),
         "loss": rules.choose_loss(fingerprint, patch_mm),
         "foreground_share": (
-            Decision(0.75, "the locator rules out most of the background")
+            Decision(0.6, "the fine network must also learn to turn the locator's false candidates down")
             if locator.value
             else rules.choose_foreground_share(fingerprint, patch_mm)
+        ),
+        "look_alike_share": (
+            Decision(0.8, "few patches would meet by chance what a locator mistakes for a label")
+            if locator.value
+            else Decision(0, "patches meet all kinds of tissue by chance")
         ),
         "mirror_axes": mirror_axes,
         "test_mirror_axes": Decision(mirror_axes.value, "tried out of fold, and kept only if it pays"),
         "augmentation": rules.choose_augmentation(spacing.value, layout.patch_size, views, len(fingerprint.cases)),
+        "frozen_norm_share": rules.choose_frozen_norm_share(
+            fingerprint, [d.value for d in normalisation], patch_mm, steps
+        ),
         "steps": Decision(steps, "estimated"),
     }
     return Plan(
         **{name: decision.value for name, decision in decisions.items()},
         learning_rate=float(f"{0.02 * min((2000 / steps) ** 0.3, 1):.2g}"),
         weight_decay=0.05,
-        frozen_norm_share=0.25,
         selection_seconds=float(f"{10 * math.sqrt(work / rules.MINUTE_OF_WORK):.2g}"),
         seed=seed,
         reasons={name: decision.reason for name, decision in decisions.items()},

@@ -4,6 +4,7 @@ Work is counted in voxels that the standard network could train on, per fold. do
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -12,13 +13,15 @@ import numpy as np
 from autoseg.errors import first_few
 from autoseg.geometry import AXES
 from autoseg.planning.fingerprint import ChannelSummary, Fingerprint, medians, outlining_channel
-from autoseg.plans import Architecture, Augmentation, Loss, Normalisation
+from autoseg.plans import Augmentation, Loss, Normalisation
+from autoseg.wiring import Level
 
 T = TypeVar("T")
 
 MINUTE_OF_WORK = 1.5e8
 """What two recent CPU cores get through in a minute."""
-MSDENSENET_WORK = 0.75 * MINUTE_OF_WORK
+MOST_FROZEN_STEPS = 7000
+STEPS_WORTH_DROPOUT = 2500
 MANY_CASES = 100
 VIEWS_WORTH_MIRRORING = 50
 TINY_SHARE = 0.002
@@ -98,12 +101,22 @@ def choose_skip_air(fingerprint: Fingerprint) -> Decision[bool]:
     return Decision(True, "no label lies in the air around the body")
 
 
-def choose_architecture(fingerprint: Fingerprint, work: float) -> Decision[Architecture]:
-    if work < MSDENSENET_WORK:
-        return Decision("denseunet", "it learns faster, which counts most in a short time")
-    if all(channel.uptake for channel in fingerprint.channels):
-        return Decision("msdensenet", "uptake has no fine edges, so the cheaper network that strides past them will do")
-    return Decision("denseunet", "its path at full resolution follows the fine edges of anatomical images")
+def choose_frozen_norm_share(
+    fingerprint: Fingerprint, normalisation: Sequence[Normalisation], patch_mm: np.ndarray, steps: int
+) -> Decision[float]:
+    """A network that learns on a small batch's own statistics comes to rely on them, and prediction has none."""
+    if patches_a_scan(fingerprint, patch_mm) < 2 and all("zscore" in rule.scheme for rule in normalisation):
+        return Decision(0.25, "every batch has nearly the same statistics, so they are frozen late")
+    share = round(float(np.clip(MOST_FROZEN_STEPS / steps, 0.25, 0.7)), 2)
+    return Decision(share, "patches differ in brightness, so the network needs time to learn with fixed statistics")
+
+
+def choose_levels(levels: Sequence[Level], steps: int) -> Decision[tuple[Level, ...]]:
+    reason = "pooled until a few voxels remain, thick axes last; the width follows the budget"
+    if steps < STEPS_WORTH_DROPOUT:
+        return Decision(tuple(levels), reason)
+    deep = (level.model_copy(update={"dropout": 0.25}) for level in levels[2:])
+    return Decision((*levels[:2], *deep), f"{reason}; dropout keeps the deep ones from learning the cases by heart")
 
 
 def choose_loss(fingerprint: Fingerprint, patch_mm: np.ndarray) -> Decision[Loss]:
@@ -118,7 +131,7 @@ def choose_loss(fingerprint: Fingerprint, patch_mm: np.ndarray) -> Decision[Loss
 
 
 def choose_foreground_share(fingerprint: Fingerprint, patch_mm: np.ndarray) -> Decision[float]:
-    patches = float(np.maximum(medians(fingerprint.body_mm) / patch_mm, 1).prod())
+    patches = patches_a_scan(fingerprint, patch_mm)
     if patches < 8:
         return Decision(0.33, "most patches meet a label anyway")
     return Decision(0.5, f"a scan holds {patches:.0f} patches, and few would meet a label by chance")
@@ -167,6 +180,10 @@ def choose_augmentation(
     )
     word = "light" if strength < 0.8 else "moderate" if strength < 1.2 else "strong"
     return Decision(augmentation, f"{word}, as each case is seen about {views:.0f} times")
+
+
+def patches_a_scan(fingerprint: Fingerprint, patch_mm: np.ndarray) -> float:
+    return float(np.maximum(medians(fingerprint.body_mm) / patch_mm, 1).prod())
 
 
 def times(values: np.ndarray | tuple[float, ...]) -> str:

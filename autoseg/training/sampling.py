@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -15,6 +16,10 @@ from autoseg.preprocessing.transform import TISSUE_HU
 OVERHANG = 0.08
 """How far a patch may reach beyond its case, as a share of its size."""
 TRIES_FOR_TISSUE = 256
+TRIES_FOR_LOOK_ALIKE = 1024
+CASES_FOR_BRIGHTNESS = 8
+SPOT = np.array([[0, 0, 0], [0, -1, 0], [0, 1, 0], [0, 0, -1], [0, 0, 1]])
+"""Among many tries, noise alone would give some single voxel the right brightness."""
 CUT_AXIS_SHARES = (0.6, 0.2, 0.2)
 """Scans most often end early along the head-foot axis."""
 
@@ -52,18 +57,36 @@ class PatchSampler:
         centre = np.percentile(np.concatenate(list(case.anchors.values())), 50, axis=0, method="lower") + 0.5
         return (centre - size / 2).clip(0, shape - size), size
 
+    def _anywhere(self, index: int | np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
+        return self._corners[index] + random.random((count, 3)) * self._sizes[index]
+
     def _in_tissue(self, index: int, random: np.random.Generator) -> np.ndarray:
         channel = self._ct_channels[0]
-        points = self._corners[index] + random.random((TRIES_FOR_TISSUE, 3)) * self._sizes[index]
+        points = self._anywhere(index, TRIES_FOR_TISSUE, random)
         values = self.cases[index].image[channel][*points.astype(int).T]
         return points[np.argmax(values > normalise(np.array(TISSUE_HU), self.plan.normalisation[channel]))]
+
+    @cached_property
+    def _brightness(self) -> list[np.ndarray]:
+        """The median of each channel, for each label."""
+        medians = []
+        for label, holders in self._holders:
+            cases = (self.cases[index] for index in holders[:CASES_FOR_BRIGHTNESS])
+            medians.append(np.median(np.hstack([case.image[:, *case.anchors[label].T] for case in cases]), axis=1))
+        return medians
+
+    def _on_look_alike(self, index: int, random: np.random.Generator) -> np.ndarray:
+        points = self._anywhere(index, TRIES_FOR_LOOK_ALIKE, random)
+        spots = (points.astype(int)[:, None] + SPOT).clip(0, self.shapes[index] - 1)
+        values = self.cases[index].image[:, *spots.T].T.astype(np.float32)
+        return points[np.square(values - random.choice(self._brightness)).sum(axis=(1, 2)).argmin()]
 
     def draw(self, step: int) -> Draw:
         random = np.random.default_rng((*self._stream, step))
         plan, count = self.plan, self.plan.batch_size
         patch = np.array(plan.output_size)
         cases = random.integers(len(self.cases), size=count)
-        anchors = self._corners[cases] + random.random((count, 3)) * self._sizes[cases]
+        anchors = self._anywhere(cases, count, random)
         if self._ct_channels and plan.within_body:
             anchors = np.array([self._in_tissue(case, random) for case in cases])
         # Stratified, so that a small batch gets its share of foreground at every step rather than on average.
@@ -74,6 +97,9 @@ class PatchSampler:
             cases[sample] = holders[random.integers(len(holders))]
             points = self.cases[cases[sample]].anchors[label]
             anchors[sample] = points[random.integers(len(points))] + 0.5 + random.uniform(-0.3, 0.3, 3) * patch
+        for sample in np.flatnonzero(~on_foreground) if self._holders and plan.look_alike_share else ():
+            if random.random() < plan.look_alike_share:
+                anchors[sample] = self._on_look_alike(cases[sample], random) + random.uniform(-0.3, 0.3, 3) * patch
 
         # A patch stays near its case, but may overhang a little, as it does at prediction.
         shapes = self._sizes[cases]

@@ -65,15 +65,15 @@ class Trainer:
         self._augment = Augmenter(plan, job.labels, place)
         self._generator = torch.Generator(place)
         self._norms = [module for module in self.network.modules() if isinstance(module, nn.BatchNorm3d)]
-        for module in self.network.modules():
-            if isinstance(module, Dropout):
-                module.generator = self._generator
+        self._dropouts = [module for module in self.network.modules() if isinstance(module, Dropout)]
         self._noise = torch.zeros(plan.batch_size, len(plan.normalisation), *plan.patch_size, device=place)
         self._learning_rate, self._loss_sum = torch.zeros((), device=place), torch.zeros((), device=place)
+        if self._dropouts:
+            self._size_dropout_masks()
         self._stream = torch.cuda.Stream() if device.is_cuda else None
         self._graph: tuple[torch.cuda.CUDAGraph, Crops] | None = None
-        # A replayed step cannot call back to the host for a transform, or take each step's seed for dropout.
-        if device.is_cuda and not plan.transforms and not plan.wiring.dropout:
+        # A replayed step cannot call back to the host for a transform.
+        if device.is_cuda and not plan.transforms:
             self._capture_graph()
 
     @property
@@ -97,6 +97,8 @@ class Trainer:
             self._generator.manual_seed(crops["noise_seed"])
             if plan.augmentation.noise:
                 self._noise.normal_(generator=self._generator)
+            for dropout in self._dropouts:
+                dropout.redraw(self._generator)
             if self._graph:
                 graph, inputs = self._graph
                 for name in ("image", "classes", "maps", "tones"):
@@ -129,6 +131,12 @@ class Trainer:
     def _on_stream(self) -> AbstractContextManager:
         """Each trainer has a stream of its own, so that folds too small to fill a GPU overlap on it."""
         return torch.cuda.stream(self._stream) if self._stream else nullcontext()
+
+    def _size_dropout_masks(self) -> None:
+        with self._device.autocast():
+            self.network.eval().supervised(self._noise.contiguous(memory_format=torch.channels_last_3d))
+        self.network.train()
+        self._device.synchronise()
 
     def _forward(self, image: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         plan, regions = self.job.plan, self.job.labels.regions

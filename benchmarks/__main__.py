@@ -1,4 +1,4 @@
-"""Makes the measurements whose names match, keeps them in results.json, and rewrites the docs' tables from it."""
+"""Makes the measurements whose names match, keeps them in results/, and rewrites the docs' tables from there."""
 
 import argparse
 import itertools
@@ -8,6 +8,7 @@ from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 
+from autoseg.devices import choose_device
 from autoseg.storage import write_json
 from benchmarks import report
 from benchmarks.datasets import DERIVED, PUBLIC, Datasets
@@ -55,7 +56,7 @@ def main() -> None:
     parser.add_argument("--nnunet", type=Path, default=HERE / "work" / "nnunet_venv", help="made if it is missing")
     arguments = parser.parse_intermixed_args()
     jobs = measurements(Datasets(arguments.data.resolve(), arguments.work.resolve()), arguments.nnunet.resolve())
-    path = report.RESULTS
+    path = report.RESULTS / f"{str(choose_device().precision).removeprefix('torch.')}.json"
     results = json.loads(path.read_text()) if path.exists() else {}
     for name, measure in jobs.items():
         if not arguments.patterns:

@@ -1,8 +1,12 @@
-"""Rewrites the tables between the markers in docs/, and the plot, from results.json."""
+"""Rewrites the tables between the markers in docs/, and the plot, from results/.
+
+A marker names a table and the precision of the processor that it was measured on.
+"""
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -13,12 +17,12 @@ from autoseg.storage import write_text
 from benchmarks.datasets import DERIVED, PUBLIC
 from benchmarks.ours import CHOICES, Figures
 
-RESULTS = Path(__file__).with_name("results.json")
+RESULTS = Path(__file__).with_name("results")
 DOCS = Path(__file__).parents[1] / "docs"
 NNUNET_STEPS = 250_000
 NNUNET_PUBLISHED_HIPPOCAMPUS = 0.8891
 NNUNET_PET_FOLD_0 = (1273, 0.769)
-"""Seconds and Dice of nnUNetTrainer_5epochs, from an earlier run on two cores of the same kind."""
+"""Seconds and Dice of nnUNetTrainer_5epochs, from an earlier run on two cores with bfloat16."""
 TITLES = {"sarcoma_ct": "Sarcoma CT", "sarcoma_pet": "Sarcoma PET"}
 
 Results = Mapping[str, Figures]
@@ -117,15 +121,21 @@ def steps(results: Results) -> str:
     )  # fmt: skip
 
 
-def plot(results: Results) -> None:
+def plot(by_precision: Mapping[str, Results]) -> None:
     figure = Figure((10, 3.2), layout="constrained")
     for axes, name in zip(figure.subplots(1, len(PUBLIC)), PUBLIC, strict=True):
-        for section, folds, label in (("one_fold", 1, "autoseg, fold 0"), ("five_folds", 5, "autoseg, five folds")):
-            points = [(run["seconds"] / folds, run["dice"]) for _, run in runs(results, section, [name])]
-            axes.plot([x for x, _ in points], [y for _, y in points], "o-", label=label)
+        for precision, results in by_precision.items():
+            style = {"linestyle": "-"} if precision == "bfloat16" else {"linestyle": ":", "markerfacecolor": "white"}
+            for section, folds, label, colour in (
+                ("one_fold", 1, "fold 0", "C0"),
+                ("five_folds", 5, "five folds", "C1"),
+            ):
+                points = [(run["seconds"] / folds, run["dice"]) for _, run in runs(results, section, [name])]
+                seconds, dice = [x for x, _ in points], [y for _, y in points]
+                axes.plot(seconds, dice, f"{colour}o", label=f"autoseg, {label}, {precision}", **style)
         if name == "sarcoma_pet":
             axes.plot(*NNUNET_PET_FOLD_0, "ks", label="nnU-Net, fold 0, five epochs")
-        if name == "hippocampus" and (step := results.get("nnunet/step/hippocampus")):
+        if name == "hippocampus" and (step := by_precision["bfloat16"].get("nnunet/step/hippocampus")):
             point = NNUNET_STEPS * step["seconds"], NNUNET_PUBLISHED_HIPPOCAMPUS
             axes.plot(*point, "ks", label="nnU-Net, five folds: published\nDice, extrapolated time")
         axes.set(title=title(name), xscale="log", xlabel="seconds a fold", ylabel="Dice")
@@ -135,23 +145,27 @@ def plot(results: Results) -> None:
     figure.savefig(DOCS / "dice_against_time.png", dpi=110)
 
 
+TABLES: dict[str, Callable[[Results], str]] = {
+    "five_folds": partial(accuracy, section="five_folds", names=PUBLIC),
+    "one_fold": partial(accuracy, section="one_fold", names=PUBLIC),
+    "derived": partial(accuracy, section="one_fold", names=DERIVED),
+    "choices": choices,
+    "long_plans": long_plans,
+    "speed": speed,
+    "steps": steps,
+}
+
+
 def main() -> None:
-    results = json.loads(RESULTS.read_text())
-    tables = {
-        "five_folds": accuracy(results, "five_folds", PUBLIC),
-        "one_fold": accuracy(results, "one_fold", PUBLIC),
-        "derived": accuracy(results, "one_fold", DERIVED),
-        "choices": choices(results),
-        "long_plans": long_plans(results),
-        "speed": speed(results),
-        "steps": steps(results),
-    }
+    by_precision = {path.stem: json.loads(path.read_text()) for path in sorted(RESULTS.glob("*.json"))}
+
+    def filled(marked: re.Match[str]) -> str:
+        opening, name, precision, closing = marked.groups()
+        return f"{opening}{TABLES[name](by_precision[precision])}\n{closing}"
+
     for page in DOCS.glob("*.md"):
-        text = page.read_text(encoding="utf-8")
-        write_text(
-            page, re.sub(r"(?s)(<!-- (\w+) -->\n).*?(<!-- end -->)", lambda m: f"{m[1]}{tables[m[2]]}\n{m[3]}", text)
-        )
-    plot(results)
+        write_text(page, re.sub(r"(?s)(<!-- (\w+) (\w+) -->\n).*?(<!-- end -->)", filled, page.read_text("utf-8")))
+    plot(by_precision)
 
 
 if __name__ == "__main__":

@@ -36,6 +36,12 @@ def test_a_few_steps_from_a_model_beat_a_few_from_scratch(site, tmp_path):
     assert [len(card["trained_on"]) for card in scores] == [8, 4]
 
 
+def test_dropout_follows_the_new_runs_length(site, tmp_path):
+    data, first, _ = site
+    long = autoseg.plan(data, tmp_path / "long", steps=20_000, folds=2, init=first)
+    assert long.levels[-1].dropout > 0 == json.loads((first / "plan.json").read_text())["levels"][-1]["dropout"]
+
+
 def test_scans_that_the_first_model_saw_are_never_held_out_whatever_their_name_or_format(site, tmp_path):
     data, first, ids = site
     copy = shutil.copytree(data, tmp_path / "data")

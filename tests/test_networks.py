@@ -45,6 +45,24 @@ def test_building_a_network_leaves_the_global_random_state_alone():
     assert torch.equal(before, torch.get_rng_state())
 
 
+@settings(max_examples=40)
+@given(
+    kernel=st.tuples(*[st.sampled_from([1, 3])] * 3) | st.just((1, 1, 1)),
+    size=st.tuples(*[st.integers(1, 7)] * 3),
+    dilation=st.integers(1, 2),
+)
+def test_every_route_through_a_convolution_equals_torchs_own(kernel, size, dilation):
+    random = torch.Generator().manual_seed(0)
+    layer = channels_last(Convolution(8, 16, kernel, bias=True, dilation=dilation))
+    maps = torch.randn(2, 8, *size, generator=random).to(memory_format=torch.channels_last_3d).requires_grad_()
+    direction = torch.randn(2, 16, *size, generator=random)
+    ours, torchs = (
+        (result, *torch.autograd.grad(result, [maps, layer.weight, layer.bias], direction))
+        for result in (layer(maps), torch.conv3d(maps, layer.weight, layer.bias, padding="same", dilation=dilation))
+    )
+    torch.testing.assert_close(ours, torchs, atol=1e-3, rtol=1e-4)
+
+
 def gradient_error(layer, inputs, size):
     random = torch.Generator().manual_seed(0)
     maps = torch.randn(2, inputs, *size, generator=random).to(memory_format=torch.channels_last_3d).requires_grad_()

@@ -196,6 +196,21 @@ def test_an_interrupted_batch_lists_what_is_unfinished_and_can_be_run_again(trai
     assert [row["flags"] for row in table(tmp_path / "cases.csv").values()] == ["", ""]
 
 
+@pytest.mark.parametrize("cause", ["another model", "a missing preview"])
+def test_a_contour_that_was_corrected_in_place_is_never_replaced(cause, trained, dataset, tmp_path):
+    model, out = shutil.copytree(trained / "model", tmp_path / "model"), tmp_path / "out"
+    first, second = autoseg.predict(model, dataset / "imagesTs", out)
+    corrected = shutil.copyfile(first.path, second.path).read_bytes()
+    assert autoseg.predict(model, dataset / "imagesTs", out) == [first, second]
+    if cause == "another model":
+        edit(model / "model.json", members=read(model / "model.json")["members"][:1])
+    with pytest.raises(InputError, match=f"{second.path.name} has changed since"):
+        autoseg.predict(model, dataset / "imagesTs", out, preview=cause == "a missing preview")
+    assert first.path.read_bytes() == second.path.read_bytes() == corrected
+    second.path.unlink()
+    assert all(result.path.exists() for result in autoseg.predict(model, dataset / "imagesTs", out, preview=True))
+
+
 def test_a_stopped_training_resumes_to_the_same_weights(planned, tmp_path, monkeypatch):
     unbroken = shutil.copytree(planned, tmp_path / "unbroken")
     autoseg.train(unbroken, device="cpu")

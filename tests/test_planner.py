@@ -12,6 +12,7 @@ from autoseg.planning.fingerprint import summarise
 from autoseg.planning.folds import Split
 from autoseg.planning.measuring import CaseFacts, ChannelFacts, LabelInCase, measure_case
 from autoseg.planning.planner import draft_plan
+from autoseg.planning.recipes import PUBLISHED, load_recipe
 from autoseg.planning.rules import MINUTE_OF_WORK
 from autoseg.plans import Plan
 
@@ -71,6 +72,14 @@ def test_normalisation_is_frozen_early_unless_every_batch_is_alike():
     pet = plan_for(fingerprint((60, 40, 40), (3.3, 5, 5), 80, "PET", (PET,)))
     crops = plan_for(fingerprint((32, 40, 32), (1, 1, 1), 16, "T1", (MRI,)))
     assert crops.frozen_norm_share < 0.5 < min(pet.frozen_norm_share, plan_for(MICROMETASTASES).frozen_norm_share)
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_published_recipe_keeps_none_of_the_planners_devices(name):
+    draft = plan_for(WHOLE_CHEST, 1000)
+    plan = load_recipe(name).apply(draft, WHOLE_CHEST)
+    assert draft.locator and draft.look_alike_share and draft.frozen_norm_share and draft.levels[-1].dropout
+    assert not (plan.locator or plan.look_alike_share or plan.frozen_norm_share or plan.levels[-1].dropout)
 
 
 def test_thick_slices_are_neither_pooled_nor_tilted():

@@ -122,6 +122,15 @@ def test_patches_equal_scipy_sampling_the_whole_case(device, tmp_path):
     assert 10 < cuts < 30
 
 
+@pytest.mark.parametrize("device", DEVICES[:2])
+def test_the_first_step_sets_the_running_statistics_outright(device, cases):
+    job = Job(make_plan(steps=100, wiring={"initial_sd": 0.001}), TUMOUR, 0, cases, cases)
+    trainer = Trainer(job, device, CaseStore(device))
+    trainer.advance()
+    variances = [tensor for name, tensor in trainer.state().items() if name.endswith("running_var")]
+    assert variances and all(0 < variance.mean() < 0.02 for variance in variances)
+
+
 def test_patches_seek_out_what_is_as_bright_as_a_label(tmp_path):
     shape = (70, 70, 70)
     mask, twin, brighter = (ball(shape, centre, 7) for centre in [(15, 15, 15), (50, 50, 20), (20, 50, 55)])

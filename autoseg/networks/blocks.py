@@ -38,11 +38,24 @@ class Convolution(nn.Conv3d):
         self._spans = [(k - 1) * dilation + 1 for k in kernel]
 
     def forward(self, maps: Tensor) -> Tensor:
-        if maps.is_cpu and any(size < span for size, span in zip(maps.shape[2:], self._spans, strict=True)):
-            # On the CPU, a convolution that pads an axis shorter than its kernel gets wrong bfloat16 weight gradients.
-            padded = functional.pad(maps, [int(side) for side in self.padding[::-1] for _ in range(2)])
-            return functional.conv3d(padded, self.weight, self.bias, self.stride, dilation=self.dilation)
+        if not maps.is_cpu:
+            return super().forward(maps)
+        if any(size < span for size, span in zip(maps.shape[2:], self._spans, strict=True)):
+            # A convolution that pads an axis shorter than its kernel gets wrong bfloat16 weight gradients.
+            return self._pad_by_hand(maps, axes=3)
+        if maps.requires_grad and not torch.is_autocast_enabled("cpu"):
+            # In float32, torch would undo channels-last for a pointwise kernel, and unfold maps whose depth it pads.
+            if self.kernel_size == self.stride == POINT:
+                return functional.linear(maps.movedim(1, -1), self.weight.flatten(1), self.bias).movedim(-1, 1)
+            if self.padding[0]:
+                return self._pad_by_hand(maps, axes=1)
         return super().forward(maps)
+
+    def _pad_by_hand(self, maps: Tensor, axes: int) -> Tensor:
+        sides = [int(side) for side in self.padding]
+        by_hand, by_torch = sides[:axes] + [0] * (3 - axes), [0] * axes + sides[axes:]
+        padded = functional.pad(maps, [side for side in by_hand[::-1] for _ in range(2)])
+        return functional.conv3d(padded, self.weight, self.bias, self.stride, by_torch, self.dilation)
 
 
 class Unit(nn.Module):

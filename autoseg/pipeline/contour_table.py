@@ -12,7 +12,7 @@ from autoseg.errors import InputError
 from autoseg.io.cases import Case
 from autoseg.locks import in_turn
 from autoseg.pipeline.paths import require_output_folder
-from autoseg.storage import remove_partials
+from autoseg.storage import file_checksum, remove_partials
 from autoseg.tables import read_csv, write_csv
 
 DATASET_FOLDERS = ("imagesTr", "labelsTr", "imagesTs", "labelsTs")
@@ -20,6 +20,7 @@ SAVE_SECONDS = 2
 UNFINISHED = "not finished"
 _NAME = "cases.csv"
 _MADE_FROM = "made_from"
+_CHECKSUM = "checksum"
 
 Row = dict[str, Any]
 
@@ -82,6 +83,7 @@ class ContourTable:
                 elif all(map(Path.is_file, own.wanted)):
                     kept[case] = _result(row, own)
                     continue
+                _require_unedited(row, own.contour)
                 rows[own.contour.name] = _row(CaseResult(case, None, [UNFINISHED]), own)
             # A case's contour in another format shares its probabilities and preview, which are about to be replaced.
             for row in rows.values():
@@ -145,13 +147,21 @@ def _editing(folder: Path) -> Iterator[dict[str, Row]]:
 
 def _row(result: CaseResult, own: Outputs) -> Row:
     row = {"case": result.case, "file": own.contour.name, "flags": "; ".join(result.flags), **result.measures}
-    return row | ({_MADE_FROM: own.made_from} if result.path else {})
+    return row | ({_MADE_FROM: own.made_from, _CHECKSUM: file_checksum(own.contour)} if result.path else {})
+
+
+def _require_unedited(row: Row, contour: Path) -> None:
+    if row.get(_CHECKSUM) and _number(row[_CHECKSUM]) != file_checksum(contour):
+        raise InputError(
+            f"{contour} has changed since autoseg_predict wrote it, and would be replaced. Move it away, or choose "
+            "another output folder."
+        )
 
 
 def _result(row: Row, own: Outputs) -> CaseResult:
     if row.get(_MADE_FROM) != own.made_from:
         return CaseResult(row["case"], None, [row["flags"]])
-    measures = {key: _number(row[key]) for key in row if key not in ("case", "file", "flags", _MADE_FROM)}
+    measures = {key: _number(row[key]) for key in row if key not in ("case", "file", "flags", _MADE_FROM, _CHECKSUM)}
     return CaseResult(row["case"], own.contour, list(filter(None, row["flags"].split("; "))), measures)
 
 

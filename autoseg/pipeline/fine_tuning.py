@@ -16,7 +16,7 @@ from autoseg.networks import head_names
 from autoseg.pipeline.paths import INIT, INIT_SCANS, model_folder
 from autoseg.planning.fingerprint import Fingerprint
 from autoseg.planning.recipes import Recipe
-from autoseg.planning.rules import choose_normalisation
+from autoseg.planning.rules import choose_levels, choose_normalisation
 from autoseg.plans import LOCATOR, Init, Normalisation, Plan
 from autoseg.storage import write_bytes, write_json
 from autoseg.wiring import Wiring
@@ -84,6 +84,9 @@ class FirstModel:
             "learning_rate": RATE_SHARE * drafted.learning_rate,
             "init": self._init,
         }
+        if first.wiring == Wiring():  # Dropout has no weights, and follows the length of this run.
+            levels = choose_levels(first.levels, self._network, drafted.steps).value
+            settings["levels"] = [level.model_dump() for level in levels]
         if not first.resample:
             del settings["spacing"]  # It was only a record of the first model's scans.
         # The planner lays out a locator for its own networks only.

@@ -92,7 +92,7 @@ class Batch:
         return Segmenter(self._folder, choose_device(self._device))
 
     def predict(self, found: Found) -> list[CaseResult]:
-        cases, model_text = found.cases, self.card.model_dump_json()
+        cases, model_text = found.cases, self.card.model_dump_json(exclude_defaults=True)
         outputs = {case.id: _outputs(case, self.card, model_text, self._output, self._wanted) for case in cases}
         table = ContourTable(self._output, outputs, cases)
         with self._runner.after_earlier_jobs():

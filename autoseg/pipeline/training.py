@@ -127,7 +127,7 @@ def _source_digest(experiment: Experiment, finished: Sequence[str]) -> str:
     statuses = [
         (fold, experiment.checkpoint(fold, name).status()) for fold in finished for name in experiment.plan.networks
     ]
-    return digest((statuses, experiment.plan.model_dump_json(exclude={"reasons"})))
+    return digest((statuses, experiment.plan.model_dump_json(exclude={"reasons"}, exclude_defaults=True)))
 
 
 def _build_model(experiment: Experiment, finished: Sequence[str], device: Device) -> ModelCard:

@@ -60,16 +60,16 @@ def draft_plan(
             if both
             else Decision(None, "as asked" if architecture else "the budget is better spent on one")
         ),
-        "levels": rules.choose_levels(layout.levels, steps),
+        "levels": rules.choose_levels(layout.levels, family.value, steps),
         "locator": Decision(locator.value and _locator(locator.value, size, work * LOCATOR_SHARE), locator.reason),
         "loss": rules.choose_loss(fingerprint, patch_mm),
         "foreground_share": (
-            Decision(0.6, "the fine network must also learn to turn the locator's false candidates down")
+            Decision(0.6, "labels are rare, but the network must also learn to turn false candidates down")
             if locator.value
             else rules.choose_foreground_share(fingerprint, patch_mm)
         ),
         "look_alike_share": (
-            Decision(0.8, "few patches would meet by chance what a locator mistakes for a label")
+            Decision(0.8, "in scans this large, few patches would meet by chance what looks like a label")
             if locator.value
             else Decision(0, "patches meet all kinds of tissue by chance")
         ),

@@ -111,12 +111,12 @@ def choose_frozen_norm_share(
     return Decision(share, "patches differ in brightness, so the network needs time to learn with fixed statistics")
 
 
-def choose_levels(levels: Sequence[Level], steps: int) -> Decision[tuple[Level, ...]]:
+def choose_levels(levels: Sequence[Level], architecture: str, steps: int) -> Decision[tuple[Level, ...]]:
     reason = "pooled until a few voxels remain, thick axes last; the width follows the budget"
-    if steps < STEPS_WORTH_DROPOUT:
-        return Decision(tuple(levels), reason)
-    deep = (level.model_copy(update={"dropout": 0.25}) for level in levels[2:])
-    return Decision((*levels[:2], *deep), f"{reason}; dropout keeps the deep ones from learning the cases by heart")
+    dropout = 0.25 if steps >= STEPS_WORTH_DROPOUT and architecture == "denseunet" else 0
+    deep = (level.model_copy(update={"dropout": dropout}) for level in levels[2:])
+    reason += "; dropout keeps the deep ones from learning the cases by heart" * bool(dropout)
+    return Decision((*levels[:2], *deep), reason)
 
 
 def choose_loss(fingerprint: Fingerprint, patch_mm: np.ndarray) -> Decision[Loss]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from autoseg.devices import Device
 from autoseg.errors import RunError
@@ -64,7 +64,7 @@ class Trainer:
         self._validation_sampler = PatchSampler(job.validation, plan, (job.number, 1), augment=False)
         self._augment = Augmenter(plan, job.labels, place)
         self._generator = torch.Generator(place)
-        self._norms = [module for module in self.network.modules() if isinstance(module, nn.BatchNorm3d)]
+        self._statistics = [buffer for name, buffer in self.network.named_buffers() if ".running_" in name]
         self._dropouts = [module for module in self.network.modules() if isinstance(module, Dropout)]
         self._noise = torch.zeros(plan.batch_size, len(plan.normalisation), *plan.patch_size, device=place)
         self._learning_rate, self._loss_sum = torch.zeros((), device=place), torch.zeros((), device=place)
@@ -99,17 +99,20 @@ class Trainer:
                 self._noise.normal_(generator=self._generator)
             for dropout in self._dropouts:
                 dropout.redraw(self._generator)
+            # The first step sets the running statistics outright. Their start at one would outlast a short
+            # schedule where small first weights make the true variances tiny.
+            first_statistics = self._statistics if self.step == 1 and learning_norm else []
+            for statistic in first_statistics:
+                statistic.zero_()
             if self._graph:
                 graph, inputs = self._graph
                 for name in ("image", "classes", "maps", "tones"):
                     inputs[name].copy_(crops[name])
                 graph.replay()
             else:
-                # The first step sets the running statistics outright. Their start at one would outlast a short
-                # schedule where small first weights make the true variances tiny.
-                for norm in self._norms if self.step <= 2 else ():
-                    norm.momentum = 1 if self.step == 1 else NORM_MOMENTUM
                 self._learn(crops)
+            for statistic in first_statistics:
+                statistic.div_(NORM_MOMENTUM)
             if self.step % self._log_interval == 0 or self.finished:
                 self._log()
 

@@ -97,6 +97,7 @@ class Plan(Stage):
     """Training keeps to a box of this size around the labels, and prediction to the likeliest such box."""
     mirror_axes: tuple[Literal[0, 1, 2], ...]
     test_mirror_axes: tuple[Literal[0, 1, 2], ...]
+    test_shifts: bool = False
     augmentation: Augmentation
     transforms: tuple[Transform, ...] = ()
     optimiser: Literal["muon", "adam", "sgd"] = "muon"
@@ -168,6 +169,7 @@ class Plan(Stage):
         later = {
             "selection_seconds",
             "test_mirror_axes",
+            "test_shifts",
             "majority_vote",
             "level_set",
             "second_architecture",

@@ -24,7 +24,7 @@ def root(tmp_path_factory):
     write_phantom_dataset(root / "dataset", training=4, test=1, phantom=SMALL)
     autoseg.plan(root / "dataset", root / "experiment", steps=60, folds=2, architecture="denseunet")
     plan = json.loads((root / "experiment/plan.json").read_text())
-    changes = {"spacing": SMALL.spacing_mm, "test_mirror_axes": [], "skip_air": False}
+    changes = {"spacing": SMALL.spacing_mm, "test_mirror_axes": [], "test_shifts": False, "skip_air": False}
     (root / "experiment/plan.json").write_text(json.dumps({**plan, **changes}))
     autoseg.train(root / "experiment", device="cpu", report=False)
     (root / "onnx").mkdir()

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from builders import TUMOUR, ball, make_plan, predict_tiled
+from builders import TUMOUR, ball, dice, make_plan, predict_tiled
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
@@ -41,7 +41,11 @@ def test_blending_trusts_the_middle_of_a_tile():
 
 
 def voting(probability):
-    return lambda image: torch.cat([torch.log(1 - probability(image)), torch.log(probability(image))], dim=1)
+    def network(image):
+        share = probability(image)
+        return torch.cat([torch.log(1 - share), torch.log(share)], dim=1)
+
+    return network
 
 
 @pytest.mark.parametrize("mirror_axes", [(), (2,), (0, 1, 2)])
@@ -61,6 +65,34 @@ def test_mirror_images_are_turned_back_and_each_is_seen():
 
     np.testing.assert_allclose(Ensemble([voting(echo)] * 3, make_plan(), TUMOUR, EXACT, (0, 2))(image), image, 1e-5)
     assert seen == {float(image[0, first, 0, last]) for first in (0, -1) for last in (0, -1)}
+
+
+@pytest.mark.parametrize(
+    ("members", "mirror_axes", "passes"), [(1, (), 4), (5, (), 5), (3, (1,), 4), (5, (0, 1, 2), 8)]
+)
+def test_shifted_views_are_moved_back_and_leave_the_edges_whole(members, mirror_axes, passes):
+    image, seen = np.random.default_rng(0).uniform(0.1, 0.9, (1, 16, 16, 16)).astype(np.float32), []
+
+    def echo(view):
+        seen.append(float(view[0, 0, 8, 8, 8]))
+        return view
+
+    maps = Ensemble([voting(echo)] * members, make_plan(), TUMOUR, EXACT, mirror_axes, shifts=True)(image)
+    np.testing.assert_allclose(maps, image, 1e-5)
+    assert len(seen) == passes and len(set(seen)) >= 4
+
+
+def test_shifts_smooth_out_a_pooling_grid():
+    def pooled(view):
+        return torch.nn.functional.interpolate(torch.nn.functional.avg_pool3d(view, 4), scale_factor=4.0)
+
+    truth = ball((32, 32, 32), (15, 16, 17), 9)
+    image = truth[None].astype(np.float32)
+    plain, shifted = (
+        dice(Ensemble([voting(pooled)], make_plan(), TUMOUR, EXACT, shifts=shifts)(image)[0] > 0.5, truth)
+        for shifts in (False, True)
+    )
+    assert shifted > plain + 0.03
 
 
 def test_the_fine_stage_keeps_whole_what_the_locator_touched_and_nothing_else():

@@ -16,6 +16,7 @@ from builders import ball, dice
 from safetensors.torch import load_file, save_file
 
 import autoseg
+from autoseg.errors import InputError
 from autoseg.io.cases import Scan
 from autoseg.phantoms import Phantom, write_phantom_dataset
 from autoseg.pipeline import running

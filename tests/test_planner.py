@@ -80,6 +80,7 @@ def test_a_published_recipe_keeps_none_of_the_planners_devices(name):
     plan = load_recipe(name).apply(draft, WHOLE_CHEST)
     assert draft.locator and draft.look_alike_share and draft.frozen_norm_share and draft.levels[-1].dropout
     assert not (plan.locator or plan.look_alike_share or plan.frozen_norm_share or plan.levels[-1].dropout)
+    assert draft.test_shifts and not plan.test_shifts
 
 
 def test_thick_slices_are_neither_pooled_nor_tilted():

@@ -94,11 +94,12 @@ class Predictor:
     labels: LabelSet
     device: Device
     mirror_axes: Sequence[int]
+    shifts: bool
 
     @property
     def ensemble(self) -> Ensemble:
         fine = [network for name, folds in self.networks.items() if name != LOCATOR for network in folds]
-        return Ensemble(fine, self.plan, self.labels, self.device, self.mirror_axes)
+        return Ensemble(fine, self.plan, self.labels, self.device, self.mirror_axes, self.shifts)
 
     def __call__(
         self, prepare: Callable[[Plan], NetworkImage], on_progress: Callable[[float], None] = lambda share: None

@@ -114,6 +114,11 @@ def _inference(card: ModelCard) -> list[str]:
             "each mirrored back. autoseg shares the mirrorings out among the networks.",
         ),
         (
+            card.shifts,
+            "Also average over shifts of the image by up to two voxels along each strided axis, each shifted back. "
+            "autoseg gives each network, or each mirroring, a shift of its own.",
+        ),
+        (
             plan.locator,
             f"First run the networks named {LOCATOR} at their own spacing. Run the others only around each connected "
             f"part that is over {CANDIDATE_PROBABILITY} there, and keep their parts over {FINDING_PROBABILITY} that "

@@ -1,6 +1,5 @@
-"""Averages the probabilities of several networks, and of their mirror images."""
+"""Averages the probabilities of several networks, and of their views of a scan."""
 
-import itertools
 import logging
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,10 +9,12 @@ from typing import TypeVar
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from autoseg.devices import Device
 from autoseg.errors import RunError, is_out_of_memory
 from autoseg.inference.tiling import Tile, blend, predicted_tiles
+from autoseg.inference.viewpoints import viewpoints
 from autoseg.labels import LabelSet
 from autoseg.networks import build_network, freeze, label_probabilities
 from autoseg.plans import Plan
@@ -32,8 +33,9 @@ def load_network(weights: Mapping[str, Tensor], plan: Plan, labels: LabelSet, de
     return freeze(network).to(device.place, device.precision)
 
 
-def mirrorings(axes: Sequence[int]) -> list[tuple[int, ...]]:
-    return [flipped for count in range(len(axes) + 1) for flipped in itertools.combinations(axes, count)]
+def _moved(maps: Tensor, shift: Sequence[int]) -> Tensor:
+    """Zeros take the place of what moves out."""
+    return functional.pad(maps, [side for step in shift[::-1] for side in (step, -step)]) if any(shift) else maps
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Ensemble:
     labels: LabelSet
     device: Device
     mirror_axes: Sequence[int] = ()
+    shifts: bool = False
 
     def __call__(self, image: np.ndarray, on_progress: Callable[[float], None] = lambda share: None) -> np.ndarray:
         """A probability map for each label."""
@@ -75,16 +78,20 @@ class Ensemble:
             log.info("Memory ran out, so the scan is predicted again in smaller tiles.")
 
     def _tile(self, tile: Tensor) -> Tensor:
-        """The mirror images are shared out among the networks, so that five folds cost 8 passes rather than 40."""
+        """The views are shared out among the networks, so that five folds cost 8 passes rather than 40."""
         batch = tile[None].to(self.device.place, self.device.precision)
-        views, total = mirrorings(self.mirror_axes), torch.zeros((), device=self.device.place)
+        views = viewpoints(self.plan, self.mirror_axes, self.shifts)
+        total = weight = torch.zeros((), device=self.device.place)
         for index, network in enumerate(self.networks):
             own_views = views[index % len(views) :: len(self.networks)]
-            for axes in own_views:
-                flipped = [axis + 2 for axis in axes]
-                logits = network(batch.flip(flipped).contiguous(memory_format=torch.channels_last_3d))
-                total = total + label_probabilities(logits, self.labels).flip(flipped) / len(own_views)
-        maps = (total[0] / len(self.networks)).cpu()
+            for axes, shift in own_views:
+                flipped, back = [axis + 2 for axis in axes], [-step for step in shift]
+                logits = network(_moved(batch, shift).flip(flipped).contiguous(memory_format=torch.channels_last_3d))
+                probabilities = label_probabilities(logits, self.labels).flip(flipped)
+                total = total + _moved(probabilities, back) / len(own_views)
+                # A shifted view has no say on the edge that it did not see.
+                weight = weight + _moved(torch.ones_like(probabilities[:, :1]), back) / len(own_views)
+        maps = (total / weight)[0].cpu()
         # NaN would pass for background.
         if not maps.sum().isfinite():
             raise RunError("The network's output is not finite. Check the scan's values, or try another --device.")

@@ -49,6 +49,7 @@ class ModelCard(Record):
     labels: LabelSet
     members: tuple[Member, ...] = Field(min_length=1)
     mirror_axes: tuple[Literal[0, 1, 2], ...]
+    shifts: bool = False
     postprocessing: Postprocessing
     dice: float | None
     """The cross-validation score; None if no case was held out."""
@@ -149,7 +150,7 @@ class Segmenter:
         for member in card.members:
             if folds is None or member.fold in folds:
                 networks[member.network].append(read_network(folder, card, member, device))
-        self._predictor = Predictor(networks, card.plan, card.labels, device, card.mirror_axes)
+        self._predictor = Predictor(networks, card.plan, card.labels, device, card.mirror_axes, card.shifts)
 
     def findings(self, channels: tuple[np.ndarray, ...], grid: Grid) -> Findings:
         """What the networks see, before any post-processing."""

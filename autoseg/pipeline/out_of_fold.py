@@ -63,6 +63,7 @@ class _Noted(Record):
 class Variant(Record):
     architectures: tuple[Architecture, ...]
     mirror_axes: tuple[int, ...]
+    shifts: bool
     dice: float
     """Out of fold, on the network's grid, before post-processing."""
 
@@ -77,19 +78,19 @@ class Outcome:
 def choose_variant(
     experiment: Experiment, folds: Sequence[str], device: Device, scratch: Path
 ) -> tuple[Outcome, list[Variant]]:
-    """The best among the architectures and their average, mirrored if that pays; and all that were tried."""
+    """The best among the architectures and their average, over several views if that pays; and all that were tried."""
     plan = experiment.plan
     predict = partial(_predict, experiment, folds, device, scratch)
     choices = dict.fromkeys([*((name,) for name in plan.architectures), plan.architectures])
-    tried = [predict(architectures, ()) for architectures in choices]
+    tried = [predict(architectures, (), False) for architectures in choices]
     best = max(tried, key=lambda outcome: outcome.variant.dice)
-    if plan.tested_mirror_axes:
-        tried.append(mirrored := predict(best.variant.architectures, plan.tested_mirror_axes))
+    if plan.tested_mirror_axes or plan.test_shifts:
+        tried.append(averaged := predict(best.variant.architectures, plan.tested_mirror_axes, plan.test_shifts))
         patients = [experiment.patients[case.case_id] for case in best.held_out]
-        gain = paired_test(mirrored.scores - best.scores, patients)
+        gain = paired_test(averaged.scores - best.scores, patients)
         # Averaging views seldom harms, so it needs less proof than a post-processing step does.
         if gain.mean >= 0.0005 and 2 * gain.gainers > len(set(patients)):
-            best = mirrored
+            best = averaged
     return best, [outcome.variant for outcome in tried]
 
 
@@ -100,6 +101,7 @@ def _predict(
     scratch: Path,
     architectures: tuple[Architecture, ...],
     mirror_axes: tuple[int, ...],
+    shifts: bool,
 ) -> Outcome:
     plan, labels = experiment.plan, experiment.origin.labels
     stages = {name: stage for name, stage in plan.networks.items() if name in (*architectures, LOCATOR)}
@@ -113,11 +115,12 @@ def _predict(
             labels,
             device,
             mirror_axes,
+            shifts,
         )
         for fold in folds
     }
     keys = [(fold, case_id) for fold in folds for case_id in experiment.splits[fold].val]
-    folder = scratch / digest((architectures, mirror_axes))
+    folder = scratch / digest((architectures, mirror_axes, shifts))
     journal = Journal(folder / "journal", _Noted)
 
     def predict_case(index: int) -> tuple[HeldOut, float]:
@@ -143,5 +146,5 @@ def _predict(
     workers, threads = device.lanes(min(len(keys), case_workers()))
     with Progress("Validating", len(keys)) as progress, torch_threads(threads):
         held_out, scores = zip(*parallel_map(predict_case, range(len(keys)), workers), strict=True)
-    variant = Variant(architectures=architectures, mirror_axes=mirror_axes, dice=float(np.mean(scores)))
+    variant = Variant(architectures=architectures, mirror_axes=mirror_axes, shifts=shifts, dice=float(np.mean(scores)))
     return Outcome(variant, list(held_out), np.array(scores))

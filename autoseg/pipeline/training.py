@@ -138,6 +138,7 @@ def _build_model(experiment: Experiment, finished: Sequence[str], device: Device
     (folder / REPORT).unlink(missing_ok=True)
     architectures: Sequence[Architecture] = plan.architectures
     mirror_axes: Sequence[int] = ()
+    shifts = False
     experiment.cache.fill(plan)
     if validated:
         outcome, variants = choose_variant(experiment, validated, device, scratch)
@@ -146,7 +147,8 @@ def _build_model(experiment: Experiment, finished: Sequence[str], device: Device
         ensemble = {"choice": outcome.variant.model_dump(), "candidates": [v.model_dump() for v in variants]}
         evidence = {"folds": validated, **vars(validation), **selection.model_dump(mode="json"), "ensemble": ensemble}
         write_json(folder / "postprocessing.json", evidence)
-        architectures, mirror_axes = outcome.variant.architectures, outcome.variant.mirror_axes
+        variant = outcome.variant
+        architectures, mirror_axes, shifts = variant.architectures, variant.mirror_axes, variant.shifts
         postprocessing, dice, label_dice = selection.postprocessing, validation.dice_after, validation.label_dice
     else:
         remove(folder / "cv")
@@ -162,6 +164,7 @@ def _build_model(experiment: Experiment, finished: Sequence[str], device: Device
         labels=experiment.origin.labels,
         members=[Member(fold=fold, network=network) for fold in finished for network in networks],
         mirror_axes=mirror_axes,
+        shifts=shifts,
         postprocessing=postprocessing,
         dice=dice,
         experience=gather_experience(experiment, label_dice, curves),

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from autoseg.inference.viewpoints import viewpoints
 from autoseg.planning.fingerprint import Fingerprint, medians
 from autoseg.planning.folds import Split
 from autoseg.planning.measuring import CaseFacts
@@ -27,8 +28,8 @@ TILE_SIDE = 70
 FALSE_CANDIDATES = 3
 """The places in a scan to which a locator sends the fine network in vain."""
 SELECTION_SHARE = 0.025
-MIRRORING_SHARE = 0.05
-"""The most of a budget that trying test-time mirroring may take."""
+AVERAGING_SHARE = 0.1
+"""The most of a budget that trying test-time mirroring and shifts may take."""
 
 
 @dataclass(frozen=True)
@@ -71,10 +72,10 @@ def fit_to_budget(
     held_out = [fingerprint.cases[case] for split in splits for case in split.val]
     update: dict[str, object] = {}
     reasons = dict(plan.reasons)
-    mirrored = _pass_seconds(plan, held_out, timing, 2 ** len(plan.tested_mirror_axes)) * bool(plan.tested_mirror_axes)
-    if "test_mirror_axes" not in fixed and not 0 < mirrored <= MIRRORING_SHARE * budget:
-        mirrored, update["test_mirror_axes"] = 0, ()
-        reasons["test_mirror_axes"] = "too slow for this budget" if plan.mirror_axes else "no axis is mirrored"
+    for name, off in (("test_mirror_axes", ()), ("test_shifts", False)):
+        too_slow = _averaging_seconds(plan, held_out, timing) > AVERAGING_SHARE * budget
+        if too_slow and getattr(plan, name) and name not in fixed:
+            plan, reasons[name] = plan.model_copy(update={name: off}), "too slow for this budget"
     selection = plan.selection_seconds if "selection_seconds" in fixed else SELECTION_SHARE * budget * timing.cores
     update["selection_seconds"] = round(selection, 1)
     # Every level-set candidate is tried on one patient at least, however little time is set aside.
@@ -83,7 +84,7 @@ def fit_to_budget(
         START_SECONDS * (1 + 2 * timing.on_gpu)
         + timing.set_up_seconds
         + _pass_seconds(plan, held_out, timing, 1) * len(plan.architectures)
-        + mirrored
+        + _averaging_seconds(plan, held_out, timing)
         + max(selection / timing.cores / 2, least_selection)
         + _scoring_seconds(held_out, timing.cores) * (1 + REPORTED_CASES / len(held_out))
         + REPORT_SECONDS
@@ -101,6 +102,11 @@ def fit_to_budget(
     if "steps" in fixed and steps >= plan.steps:
         steps, reasons["steps"] = plan.steps, "per fold: the recipe's whole schedule"
     return with_steps(plan.model_copy(update={**update, "budget_seconds": budget, "reasons": reasons}), steps)
+
+
+def _averaging_seconds(plan: Plan, cases: Sequence[CaseFacts], timing: Timing) -> float:
+    views = len(viewpoints(plan, plan.tested_mirror_axes, plan.test_shifts))
+    return _pass_seconds(plan, cases, timing, views) if views > 1 else 0
 
 
 def _pass_seconds(plan: Plan, cases: Sequence[CaseFacts], timing: Timing, views: int) -> float:

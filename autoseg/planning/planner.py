@@ -15,6 +15,7 @@ from autoseg.plans import Architecture, Plan, Stage
 LOCATOR_SHARE = 0.4
 """Of a fold's work."""
 TWO_ARCHITECTURES_WORK = 100 * rules.MINUTE_OF_WORK
+KEPT_IF_IT_PAYS = "tried out of fold, and kept only if it pays"
 FIRST_ARCHITECTURE = Decision[Architecture]("denseunet", "at equal time it was ahead of MSDenseNet, or level")
 
 
@@ -74,7 +75,10 @@ def draft_plan(
             else Decision(0, "patches meet all kinds of tissue by chance")
         ),
         "mirror_axes": mirror_axes,
-        "test_mirror_axes": Decision(mirror_axes.value, "tried out of fold, and kept only if it pays"),
+        "test_mirror_axes": Decision(
+            mirror_axes.value, KEPT_IF_IT_PAYS if mirror_axes.value else "no axis is mirrored"
+        ),
+        "test_shifts": Decision(True, KEPT_IF_IT_PAYS),
         "augmentation": rules.choose_augmentation(spacing.value, layout.patch_size, views, len(fingerprint.cases)),
         "frozen_norm_share": rules.choose_frozen_norm_share(
             fingerprint, [d.value for d in normalisation], patch_mm, steps

@@ -87,7 +87,8 @@ def large_scan(spacing_mm: float, scratch: Path) -> None:
         for folder, data in zip(("imagesTr", "labelsTr"), organs(header.grid.shape, (1.5,) * 3, centres), strict=True):
             write_image(scratch / "dataset" / folder / f"c{case}y.nii.gz", data, header)
     (scratch / "dataset" / "dataset.json").write_text(json.dumps({"channel_names": {"0": "CT"}}))
-    settings = {"spacing": [spacing_mm] * 3, "test_mirror_axes": [], "locator": None, "skip_air": False}
+    settings = {"spacing": [spacing_mm] * 3, "locator": None, "skip_air": False}
+    settings |= {"test_mirror_axes": [], "test_shifts": False}
     settings |= {"augmentation": {"gain": 1, "offset": 0, "noise": 0}, "foreground_share": 0.9}
     (scratch / "recipe.json").write_text(json.dumps({"based_on": "auto", "settings": settings}))
     experiment, flags = scratch / "experiment", ("--recipe", scratch / "recipe.json", "--steps", 400, "--folds", 2)

@@ -19,7 +19,7 @@ import autoseg
 from autoseg.errors import InputError
 from autoseg.io.cases import Scan
 from autoseg.phantoms import Phantom, write_phantom_dataset
-from autoseg.pipeline import running
+from autoseg.pipeline import predicting, running
 from autoseg.training import loader, scheduler
 from autoseg.training.trainer import Trainer
 
@@ -205,11 +205,31 @@ def test_a_contour_that_was_corrected_in_place_is_never_replaced(cause, trained,
     assert autoseg.predict(model, dataset / "imagesTs", out) == [first, second]
     if cause == "another model":
         edit(model / "model.json", members=read(model / "model.json")["members"][:1])
-    with pytest.raises(InputError, match=f"{second.path.name} has changed since"):
+    with pytest.raises(InputError, match=f"{second.path.name} changed since"):
         autoseg.predict(model, dataset / "imagesTs", out, preview=cause == "a missing preview")
     assert first.path.read_bytes() == second.path.read_bytes() == corrected
     second.path.unlink()
     assert all(result.path.exists() for result in autoseg.predict(model, dataset / "imagesTs", out, preview=True))
+
+
+def test_a_correction_outlasts_a_run_that_only_adds_previews(trained, dataset, tmp_path, monkeypatch):
+    first, second = autoseg.predict(trained, dataset / "imagesTs", tmp_path)
+    corrected, read_scan = first.path.read_bytes(), predicting.read_scan
+
+    def corrected_meanwhile(*arguments):
+        second.path.write_bytes(corrected)
+        return read_scan(*arguments)
+
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(predicting, "read_scan", corrected_meanwhile)
+    monkeypatch.setattr(predicting, "write_preview", lambda path, *_: second.case in path.name and interrupted())
+    with pytest.raises(KeyboardInterrupt):
+        autoseg.predict(trained, dataset / "imagesTs", tmp_path, preview=True)
+    with pytest.raises(InputError, match=f"{second.path.name} changed since"):
+        autoseg.predict(trained, dataset / "imagesTs", tmp_path)
+    assert second.path.read_bytes() == corrected
 
 
 def test_a_stopped_training_resumes_to_the_same_weights(planned, tmp_path, monkeypatch):

@@ -162,6 +162,15 @@ def test_steps_fill_the_budget_and_no_more():
         assert 0.8 * budget < 2 * plan.steps * 0.05 < 0.96 * budget
 
 
+def test_a_shrinking_budget_gives_up_mirroring_and_then_shifts():
+    ids, draft = list(LARGE_TUMOUR.cases), plan_for(LARGE_TUMOUR)
+    splits, timing = [Split(train=ids[:10], val=ids[10:])], Timing({"denseunet": 0.5}, 2)
+    plans = (fit_to_budget(draft, budget, timing, LARGE_TUMOUR, splits) for budget in np.geomspace(3600, 10, 30))
+    stages = dict.fromkeys((plan.tested_mirror_axes, plan.test_shifts) for plan in plans)
+    assert list(stages) == [((0, 1, 2), True), ((), True), ((), False)]
+    assert fit_to_budget(draft, 10, timing, LARGE_TUMOUR, splits, fixed=["test_mirror_axes"]).test_shifts
+
+
 def test_a_step_count_is_kept_and_sizes_the_plan():
     few, many = (draft_for_steps(lambda work: plan_for(LARGE_TUMOUR, work / MINUTE_OF_WORK), n) for n in (300, 50_000))
     assert (few.steps, many.steps) == (300, 50_000) and few.spacing[1] > many.spacing[1]

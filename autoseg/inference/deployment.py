@@ -10,6 +10,7 @@ from autoseg.inference.locating import (
     SURE_PROBABILITY,
 )
 from autoseg.inference.model import ModelCard
+from autoseg.inference.viewpoints import viewpoints
 from autoseg.plans import LOCATOR, Plan
 from autoseg.preprocessing.intensity import AIR_HU
 from autoseg.preprocessing.transform import AIR_MARGIN_VOXELS, TISSUE_HU
@@ -88,7 +89,7 @@ def _preprocessing(card: ModelCard) -> list[str]:
 
 
 def _inference(card: ModelCard) -> list[str]:
-    plan = card.plan
+    plan, views = card.plan, viewpoints(card.plan, card.mirror_axes, card.shifts)
     return _applying(
         (
             True,
@@ -115,8 +116,9 @@ def _inference(card: ModelCard) -> list[str]:
         ),
         (
             card.shifts,
-            "Also average over shifts of the image by up to two voxels along each strided axis, each shifted back. "
-            "autoseg gives each network, or each mirroring, a shift of its own.",
+            f"Also average over shifts of the padded image by {[view.shift for view in views]} voxels, filled with "
+            "zeros. Shift each output back, and leave it out of the mean where it has no value. autoseg gives each "
+            "network, or each mirroring, one of the shifts.",
         ),
         (
             plan.locator,

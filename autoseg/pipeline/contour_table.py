@@ -4,11 +4,11 @@ import json
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-from autoseg.errors import InputError
+from autoseg.errors import InputError, first_few
 from autoseg.io.cases import Case
 from autoseg.locks import in_turn
 from autoseg.pipeline.paths import require_output_folder
@@ -45,6 +45,8 @@ class Outputs:
     """Those besides the contour that this run asks for."""
     made_from: str
     """Changes with the model, the input's files and the format."""
+    standing_checksum: str = ""
+    """Of a contour that is up to date. It is not written again, since someone may be correcting it."""
 
     @property
     def paths(self) -> tuple[Path, ...]:
@@ -55,7 +57,7 @@ class ContourTable:
     """Every case is listed as unfinished before any is written, so no contour ever stands without its flags."""
 
     def __init__(self, folder: Path, outputs: Mapping[str, Outputs], inputs: Sequence[Case]) -> None:
-        self._folder, self._outputs, table = folder, outputs, folder / _NAME
+        self._folder, self.outputs, table = folder, dict(outputs), folder / _NAME
         _require_apart(folder, outputs, inputs)
         earlier = read_csv(table)
         foreign = [table] if table.exists() and not (earlier and {"case", "file"} <= set(earlier[0])) else []
@@ -75,25 +77,33 @@ class ContourTable:
             for name, row in list(rows.items()):
                 if not (self._folder / name).is_file() and row.get("flags") != UNFINISHED:
                     del rows[name]
-            kept, stale = {}, set()
-            for case, own in self._outputs.items():
+            kept, stale, edited = {}, set(), []
+            for case, own in self.outputs.items():
                 row = rows.get(own.contour.name, {})
                 if row.get(_MADE_FROM) != own.made_from:
                     stale.add(case)
                 elif all(map(Path.is_file, own.wanted)):
                     kept[case] = _result(row, own)
                     continue
-                _require_unedited(row, own.contour)
-                rows[own.contour.name] = _row(CaseResult(case, None, [UNFINISHED]), own)
+                else:
+                    self.outputs[case] = replace(own, standing_checksum=_checksum(own.contour))
+                if row.get(_CHECKSUM) and _checksum(own.contour) not in ("", row[_CHECKSUM]):
+                    edited.append(own.contour)
+                rows[own.contour.name] = _row(CaseResult(case, None, [UNFINISHED]), self.outputs[case])
+            if edited:
+                raise InputError(
+                    f"{first_few([str(path) for path in edited])} changed since autoseg_predict wrote it, and would be "
+                    "drawn again. Move it away, or choose another output folder."
+                )
             # A case's contour in another format shares its probabilities and preview, which are about to be replaced.
             for row in rows.values():
                 if row["case"] in stale:
                     row.pop(_MADE_FROM, None)
             remove_partials(self._folder, [_NAME])
         # What another model or another input gave must not stand beside the new row, even if the case fails.
-        for path in (path for case in stale for path in self._outputs[case].paths):
+        for path in (path for case in stale for path in self.outputs[case].paths):
             path.unlink(missing_ok=True)
-        paths = [path for own in self._outputs.values() for path in own.paths]
+        paths = [path for own in self.outputs.values() for path in own.paths]
         for folder in {path.parent for path in paths}:
             remove_partials(folder, {path.name for path in paths})
         return kept
@@ -103,7 +113,7 @@ class ContourTable:
         rows = {row["file"]: row for row in read_csv(self._folder / _NAME)}
         return {
             case: _result(rows.get(own.contour.name, {"case": case, "flags": UNFINISHED}), own)
-            for case, own in self._outputs.items()
+            for case, own in self.outputs.items()
         }
 
 
@@ -147,15 +157,14 @@ def _editing(folder: Path) -> Iterator[dict[str, Row]]:
 
 def _row(result: CaseResult, own: Outputs) -> Row:
     row = {"case": result.case, "file": own.contour.name, "flags": "; ".join(result.flags), **result.measures}
-    return row | ({_MADE_FROM: own.made_from, _CHECKSUM: file_checksum(own.contour)} if result.path else {})
+    if result.path:
+        return row | {_MADE_FROM: own.made_from, _CHECKSUM: own.standing_checksum or _checksum(own.contour)}
+    return row | ({_CHECKSUM: own.standing_checksum} if own.standing_checksum else {})
 
 
-def _require_unedited(row: Row, contour: Path) -> None:
-    if row.get(_CHECKSUM) and _number(row[_CHECKSUM]) != file_checksum(contour):
-        raise InputError(
-            f"{contour} has changed since autoseg_predict wrote it, and would be replaced. Move it away, or choose "
-            "another output folder."
-        )
+def _checksum(contour: Path) -> str:
+    """Empty if there is no such file. The letters keep a spreadsheet from respelling it as a number."""
+    return f"crc{file_checksum(contour):08x}" if contour.is_file() else ""
 
 
 def _result(row: Row, own: Outputs) -> CaseResult:

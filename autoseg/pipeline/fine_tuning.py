@@ -15,7 +15,7 @@ from autoseg.labels import LabelSet
 from autoseg.networks import head_names
 from autoseg.pipeline.paths import INIT, INIT_SCANS, model_folder
 from autoseg.planning.fingerprint import Fingerprint
-from autoseg.planning.recipes import Recipe
+from autoseg.planning.recipes import AUTO, Recipe
 from autoseg.planning.rules import choose_levels, choose_normalisation
 from autoseg.plans import LOCATOR, Init, Normalisation, Plan
 from autoseg.storage import write_bytes, write_json
@@ -84,7 +84,8 @@ class FirstModel:
             "learning_rate": RATE_SHARE * drafted.learning_rate,
             "init": self._init,
         }
-        if first.wiring == Wiring():  # Dropout has no weights, and follows the length of this run.
+        if first.recipe == AUTO and first.wiring == Wiring():
+            # Dropout has no weights, so it can follow the length of this run.
             levels = choose_levels(first.levels, self._network, drafted.steps).value
             settings["levels"] = [level.model_dump() for level in levels]
         if not first.resample:

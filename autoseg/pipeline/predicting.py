@@ -98,7 +98,7 @@ class Batch:
         with self._runner.after_earlier_jobs():
             write_sources(self._output, cases, found.left_out)
             kept = table.begin()
-            waiting = {case.id: (case, outputs[case.id]) for case in cases if case.id not in kept}
+            waiting = {case.id: (case, table.outputs[case.id]) for case in cases if case.id not in kept}
             failures = self._runner.run(Work("case", waiting, self._contour, worth_a_job=CASES_WORTH_A_JOB))
         results = list((table.results() | self._results).values())
         if self._refusals and not any(result.path for result in results):
@@ -155,7 +155,8 @@ def _predict_case(model: Segmenter, case: Case, outputs: Outputs, wanted: Wanted
     prediction = model.predict(scan.channels, scan.grid, progress.advance)
     flags = [*scan.flags, *prediction.flags]
     format = inputs.format_of(case, wanted.format)
-    inputs.write_contour(outputs.contour, format, prediction.mask, case, scan, labels, flags)
+    if not outputs.standing_checksum:
+        inputs.write_contour(outputs.contour, format, prediction.mask, case, scan, labels, flags)
     measures = {"expected_dice": _rounded(prediction.expected_dice)}
     for index, label in enumerate(labels.labels):
         measures[f"{label.name}_ml"] = round(prediction.volumes_ml[index], 4)

@@ -70,12 +70,10 @@ def fit_to_budget(
     The settings named in `fixed` stay as they are, except that steps may become fewer.
     """
     held_out = [fingerprint.cases[case] for split in splits for case in split.val]
+    affordable = AVERAGING_SHARE * budget
+    plan = min(_fewer_views(plan, fixed), key=lambda each: max(_averaging_seconds(each, held_out, timing), affordable))
     update: dict[str, object] = {}
     reasons = dict(plan.reasons)
-    for name, off in (("test_mirror_axes", ()), ("test_shifts", False)):
-        too_slow = _averaging_seconds(plan, held_out, timing) > AVERAGING_SHARE * budget
-        if too_slow and getattr(plan, name) and name not in fixed:
-            plan, reasons[name] = plan.model_copy(update={name: off}), "too slow for this budget"
     selection = plan.selection_seconds if "selection_seconds" in fixed else SELECTION_SHARE * budget * timing.cores
     update["selection_seconds"] = round(selection, 1)
     # Every level-set candidate is tried on one patient at least, however little time is set aside.
@@ -102,6 +100,18 @@ def fit_to_budget(
     if "steps" in fixed and steps >= plan.steps:
         steps, reasons["steps"] = plan.steps, "per fold: the recipe's whole schedule"
     return with_steps(plan.model_copy(update={**update, "budget_seconds": budget, "reasons": reasons}), steps)
+
+
+def _fewer_views(plan: Plan, fixed: Collection[str]) -> list[Plan]:
+    """The plan itself, then without test-time mirroring, without shifts, and without either."""
+    plans = [plan]
+    for name, off in (("test_mirror_axes", ()), ("test_shifts", False)):
+        if getattr(plan, name) and name not in fixed:
+            plans += [
+                each.model_copy(update={name: off, "reasons": each.reasons | {name: "too slow for this budget"}})
+                for each in plans
+            ]
+    return plans
 
 
 def _averaging_seconds(plan: Plan, cases: Sequence[CaseFacts], timing: Timing) -> float:

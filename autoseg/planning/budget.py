@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from autoseg.inference.locating import MOST_FAINT_CANDIDATES
 from autoseg.inference.viewpoints import viewpoints
 from autoseg.planning.fingerprint import Fingerprint, medians
 from autoseg.planning.folds import Split
@@ -25,8 +26,6 @@ FORWARD_SHARE = 0.25
 """What predicting a voxel costs, against training on it."""
 TILE_SIDE = 70
 """About how many voxels across a network with a margin labels in one pass."""
-FALSE_CANDIDATES = 3
-"""The places in a scan to which a locator sends the fine network in vain."""
 SELECTION_SHARE = 0.025
 AVERAGING_SHARE = 0.1
 """The most of a budget that trying test-time mirroring and shifts may take."""
@@ -129,7 +128,8 @@ def _pass_seconds(plan: Plan, cases: Sequence[CaseFacts], timing: Timing, views:
         scans = shapes.prod(axis=1).sum()
         if plan.locator and name != LOCATOR:
             lesions = [max((label.lesion_count for label in case.labels if label), default=1) for case in cases]
-            shapes = np.minimum(np.cbrt(np.add(lesions, FALSE_CANDIDATES))[:, None] * patch, shapes)
+            # A briefly trained locator sends the fine network to as many false places as it may.
+            shapes = np.minimum(np.cbrt(np.add(lesions, MOST_FAINT_CANDIDATES))[:, None] * patch, shapes)
         if plan.majority_vote:
             seen = np.ceil(2 * shapes / stage.output_size - 1).prod(axis=1).sum() * patch.prod()
         else:

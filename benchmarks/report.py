@@ -122,7 +122,7 @@ def steps(results: Results) -> str:
 
 
 def plot(by_precision: Mapping[str, Results]) -> None:
-    figure = Figure((10, 3.2), layout="constrained")
+    figure = Figure((10, 3.6), layout="constrained")
     for axes, name in zip(figure.subplots(1, len(PUBLIC)), PUBLIC, strict=True):
         for precision, results in by_precision.items():
             style = {"linestyle": "-"} if precision == "bfloat16" else {"linestyle": ":", "markerfacecolor": "white"}
@@ -134,14 +134,15 @@ def plot(by_precision: Mapping[str, Results]) -> None:
                 seconds, dice = [x for x, _ in points], [y for _, y in points]
                 axes.plot(seconds, dice, f"{colour}o", label=f"autoseg, {label}, {precision}", **style)
         if name == "sarcoma_pet":
-            axes.plot(*NNUNET_PET_FOLD_0, "ks", label="nnU-Net, fold 0, five epochs")
+            axes.plot(*NNUNET_PET_FOLD_0, "k^", label="nnU-Net, fold 0, five epochs")
         if name == "hippocampus" and (step := by_precision["bfloat16"].get("nnunet/step/hippocampus")):
             point = NNUNET_STEPS * step["seconds"], NNUNET_PUBLISHED_HIPPOCAMPUS
-            axes.plot(*point, "ks", label="nnU-Net, five folds: published\nDice, extrapolated time")
+            axes.plot(*point, "ks", label="nnU-Net, five folds: published Dice, extrapolated time")
         axes.set(title=title(name), xscale="log", xlabel="seconds a fold", ylabel="Dice")
         axes.margins(0.1, 0.3)
         axes.set_xlim(10, max(axes.get_xlim()[1], 1000))
-        axes.legend(fontsize=7, loc="lower right")
+    lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
+    figure.legend(handles=list(lines.values()), fontsize=8, loc="outside lower center", ncols=3)
     figure.savefig(DOCS / "dice_against_time.png", dpi=110)
 
 

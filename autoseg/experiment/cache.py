@@ -11,6 +11,7 @@ from autoseg.core.errors import InputError
 from autoseg.core.plans import Plan
 from autoseg.data.cases import Case, Scan, read_scan
 from autoseg.data.dataset import Dataset, read_case
+from autoseg.inference.predictor import NetworkImage, PreparedCase
 from autoseg.io.faults import read_each
 from autoseg.preprocessing.cache import CachedCase
 from autoseg.preprocessing.transform import label_to_network, to_network
@@ -57,6 +58,15 @@ class Cache:
     def case(self, case_id: str, plan: Plan) -> CachedCase:
         folder = self._folder / digest(plan.preprocessing)[:12] / fitting_name(case_id, ".case")
         return self._cases.setdefault(folder, CachedCase(folder))
+
+    def prepared(self, case_id: str) -> PreparedCase:
+        """Give the case as a predictor takes it."""
+
+        def prepare(stage: Plan) -> NetworkImage:
+            cached = self.case(case_id, stage)
+            return cached.image, cached.placement
+
+        return PreparedCase(prepare)
 
     def hand_over(self, folder: Path, plan: Plan, case_ids: Collection[str]) -> None:
         """Move the arrays of these cases that `plan` has a use for to another cache."""

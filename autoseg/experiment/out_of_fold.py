@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import load_file, save
 
-from autoseg.core.plans import COARSE, SLICES, Architecture, Plan
+from autoseg.core.plans import COARSE, SLICES, Architecture
 from autoseg.core.records import Record
 from autoseg.core.sparse import Indices, SparseMaps
 from autoseg.evaluation.statistics import mean_of_known, paired_test
 from autoseg.experiment.folder import Experiment
 from autoseg.inference.contouring import RawPrediction
 from autoseg.inference.ensemble import load_network
-from autoseg.inference.predictor import NetworkImage, Predictor, PreparedCase
+from autoseg.inference.predictor import Predictor, PreparedCase
 from autoseg.postprocessing.candidate_evaluation import ScoredPrediction
 from autoseg.preprocessing.cache import CachedCase, fractions
 from autoseg.runtime.devices import Device, torch_threads
@@ -195,11 +195,7 @@ def _predict(
         return held_out, journals[variant].put(key, noted).dice
 
     def predict_case(key: tuple[str, str]) -> list[tuple[HeldOut, float | None]]:
-        def prepare(stage: Plan) -> NetworkImage:
-            cached = experiment.cache.case(key[1], stage)
-            return cached.image, cached.placement
-
-        case = PreparedCase(prepare)
+        case = experiment.cache.prepared(key[1])
         results = [predict_variant(key, variant, case) for variant in variants]
         progress.advance()
         return results

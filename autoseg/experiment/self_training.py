@@ -8,13 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from autoseg.core.plans import Plan
 from autoseg.data.dataset import read_case
 from autoseg.evaluation.metrics import case_dice
 from autoseg.evaluation.statistics import mean_over_labels
 from autoseg.experiment.folder import Experiment
 from autoseg.inference.ensemble import load_network
-from autoseg.inference.predictor import NetworkImage, Predictor, PreparedCase
+from autoseg.inference.predictor import Predictor
 from autoseg.planning.budget import CASES_FOR_FIT
 from autoseg.planning.fingerprint import Fingerprint
 from autoseg.postprocessing.steps import KeepLargest, LabelSteps, Postprocessing
@@ -134,11 +133,6 @@ class Teacher:
 
     def _contour(self, case_id: str) -> tuple[np.ndarray, float]:
         """Give the label map, and how well the probabilities agree with it."""
-
-        def prepare(stage: Plan) -> NetworkImage:
-            cached = self._experiment.cache.case(case_id, stage)
-            return cached.image, cached.placement
-
-        raw_prediction = self._predictor(PreparedCase(prepare))
+        raw_prediction = self._predictor(self._experiment.cache.prepared(case_id))
         label_map = raw_prediction.contour(self._postprocessing, self._labels)[0]
         return label_map, float(np.mean(raw_prediction.agreements(self._labels)))

@@ -26,13 +26,13 @@ from autoseg.experiment.generations import free_place, is_growing
 from autoseg.experiment.options import GrowthOptions
 from autoseg.experiment.paths import IMAGENET, INIT, LINEAGE, NEXT, model_folder, require_free
 from autoseg.experiment.provenance import Origin
-from autoseg.experiment.unlabelled import place_unlabelled, survey_unlabelled, trace_patients
+from autoseg.experiment.unlabelled import place_unlabelled, survey_unlabelled, trace_patients, waiting_drafts
 from autoseg.inference.model_folder import ModelCard, Segmenter, read_card
 from autoseg.networks import build_network, head_names
-from autoseg.networks.pretrained import fitted_weights
+from autoseg.networks.widening import grown_weights
 from autoseg.planning.folds import Split, group_patients, leaks
 from autoseg.planning.growth import Growth, compute_of, following_data
-from autoseg.planning.held_out import seen_cases
+from autoseg.planning.held_out import automatic_cases, seen_cases
 from autoseg.planning.imagenet import encoder_weights
 from autoseg.planning.lineage import Generation, LearnedScan, Lineage, deal_out
 from autoseg.planning.recipes import AUTO, Recipe
@@ -119,8 +119,12 @@ def _take_in(old: Experiment, journals: Path) -> tuple[Blueprint | None, dict[st
         - seen_cases(fingerprint, patients.known, {scan.voxel_digest for scan in learned if fold in scan.folds})
         for fold, split in old.listed_splits.items()
     }
-    fresh = set(fingerprint.cases) - set(before.cases)
-    dealt = deal_out(old.listed_splits, fingerprint, fresh, exposure, tolerated)
+    origin = describe_origin(data, patients, before.request, before.excluded, {})
+    trained = {case for split in old.listed_splits.values() for case in split.train}
+    drafts = waiting_drafts(data, fingerprint, settled=trained & _unchanged(before, origin))
+    placed = set(before.cases) - (automatic_cases(old.fingerprint) - trained)
+    fresh = set(fingerprint.cases) - placed - drafts
+    dealt = deal_out(old.listed_splits, fingerprint, fresh, exposure, tolerated, drafts)
     scored = {case for split in dealt.values() for case in split.val}
     owed = {case for split in old.splits.values() for case in split.val} | (fresh if len(old.splits) > 1 else set())
     if unscored := sorted(owed.intersection(fingerprint.cases) - scored):
@@ -130,7 +134,7 @@ def _take_in(old: Experiment, journals: Path) -> tuple[Blueprint | None, dict[st
     parents = {str(number): fold for number, fold in enumerate(dealt)} | {ALL: ALL}
     splits = dict(zip(parents, dealt.values(), strict=False))
     unlabelled = place_unlabelled(unlabelled, splits, trace(_renamed(learned, parents)))
-    origin = describe_origin(data, patients, before.request, before.excluded, unlabelled)
+    origin = origin.model_copy(update={"unlabelled": unlabelled})
     people = len(set(patients.assumed.values()))
     reason = f"{len(splits)} fold(s), in which old cases keep their places; {people} patients: {patients.reason}"
     return Blueprint(data, fingerprint, splits, origin, reason), parents
@@ -153,7 +157,7 @@ def _plan(
     trained = {fold: parent for fold, parent in parents.items() if parent in card.folds}
     last = Generation(
         folder=free_place(old.folder),
-        cases=len(old.origin.cases),
+        cases=len(old.origin.cases) - len(automatic_cases(old.fingerprint)),
         steps=plan.steps,
         budget_seconds=plan.budget_seconds,
         work=compute_of(plan),
@@ -226,13 +230,10 @@ def _unchanged(before: Origin, now: Origin) -> set[str]:
 
 def _hand_over_weights(old: Experiment, parents: Mapping[str, str], planned: Plan, origin: Origin) -> None:
     for name, stage in planned.networks.items():
-        before, network = old.plan.networks.get(name), build_network(stage, origin.labels)
-        dropped = () if same_labels(old.origin.labels, origin.labels) else head_names(network)
+        before, labels = old.plan.networks.get(name), old.origin.labels
+        dropped = () if same_labels(labels, origin.labels) else head_names(build_network(stage, labels))
         for fold, parent in parents.items():
-            weights = {}
-            if before:
-                trained = old.checkpoint(parent, name).weights()
-                weights = fitted_weights(trained, network.state_dict(), len(stage.levels) - len(before.levels))
+            weights = grown_weights(old.checkpoint(parent, name).weights(), before, stage, labels) if before else {}
             kept = {key: tensor.contiguous() for key, tensor in weights.items() if not key.startswith(dropped)}
             write_tensors(old.folder / NEXT / INIT / f"fold_{fold}.{name}.safetensors", kept)
 

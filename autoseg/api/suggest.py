@@ -18,7 +18,7 @@ from autoseg.experiment.paths import model_folder, require_existing, require_out
 from autoseg.experiment.training_statistics import traits_of
 from autoseg.inference.model_folder import Segmenter, read_card
 from autoseg.io.dicom.files import holds_dicom
-from autoseg.planning.case_facts import measure_case, voxel_digest
+from autoseg.planning.case_facts import measure_case
 from autoseg.preprocessing.transform import to_network
 from autoseg.quality.scan_flags import input_flags, texture_flags
 from autoseg.quality.suggestions import Traits, choose_scans
@@ -152,15 +152,17 @@ def _assess_all(model: Segmenter, cases: Sequence[Case]) -> tuple[dict[str, _Can
 def _assess(model: Segmenter, case: Case) -> _Candidate | str:
     require_same_unit(case, model.card)
     card, scan = model.card, read_scan(case, len(model.card.channels))
-    if voxel_digest(scan.first_channel) in set(card.trained_on) - set(card.never_labelled):
-        return "the model was trained on it"
     faults = input_flags(scan.channels, scan.grid, card.channels, card.plan, card.experience, WRONG_KIND_SLACK)
     if faults := faults or texture_flags(
         to_network(scan.channels, scan.grid, card.plan)[0], card.channels, card.experience, WRONG_KIND_SLACK
     ):
         return f"it seems to be of the wrong kind: {'; '.join(faults)}"
     prediction = model.predict(scan.channels, scan.grid)
-    facts = measure_case(scan.channels, prediction.mask, scan.grid, card.labels)
+    facts = measure_case(
+        scan.channels, prediction.mask, scan.grid, card.labels, optional_channels=scan.missing, case=case.id
+    )
+    if facts.voxel_digest in card.trained_on and facts.voxel_digest not in card.never_labelled:
+        return "the model was trained on it"
     return _Candidate(traits_of(facts, card.channels, card.labels), prediction.expected_dice, facts.voxel_digest)
 
 

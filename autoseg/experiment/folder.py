@@ -177,11 +177,14 @@ class Experiment:
     def learned_scans(self) -> list[LearnedScan]:
         """Every scan that this generation or an earlier one learns from, with the folds that do."""
         scans = {
-            case: LearnedScan(case=case, patient=self.patients[case], voxel_digest=facts.voxel_digest, labelled=True)
-            for case, facts in self.fingerprint.cases.items()
-        } | {
-            case: LearnedScan(case=case, patient=scan.patient, voxel_digest=scan.voxel_digest, labelled=False)
-            for case, scan in self.origin.unlabelled.items()
+            case: LearnedScan(
+                case=case,
+                patient=self.patients[case] if case in self.patients else self.origin.unlabelled[case].patient,
+                pseudonyms=self.origin.pseudonyms.get(case, ()),
+                voxel_digest=facts.voxel_digest,
+                labelled=case in self.patients,
+            )
+            for case, facts in (self.fingerprint.cases | self.origin.unlabelled).items()
         }
         folds = defaultdict(set, {s.model_copy(update={"folds": ()}): set(s.folds) for s in self.lineage.scans})
         for fold in (*self.splits, ALL):

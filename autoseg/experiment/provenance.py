@@ -1,6 +1,7 @@
 """What an experiment was planned from, so that a change to the data is noticed."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Literal
@@ -11,10 +12,14 @@ from autoseg.core.errors import InputError, first_few
 from autoseg.core.labels import LabelSet
 from autoseg.core.records import Record
 from autoseg.data.cases import Case
-from autoseg.data.dataset import Dataset, open_dataset
+from autoseg.data.dataset import Dataset, open_dataset, read_description
 from autoseg.data.patients import joined, with_unlisted
 from autoseg.io import archives
 from autoseg.runtime.resources import parallel_map
+from autoseg.runtime.storage import digest
+
+PSEUDONYM_DIGITS = 5
+"""Enough to tell a dataset's patients apart, and so few that many of a hospital's ids give each pseudonym."""
 
 
 class CaseOrigin(Record):
@@ -52,6 +57,8 @@ class Origin(Record):
     labels_on_image_grid: bool = False
     optional_channels: tuple[int, ...] = ()
     unlabelled: dict[str, UnlabelledOrigin] = Field(default_factory=dict)
+    pseudonyms: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    """Each scan's, by which its patient is known again after it has left the dataset."""
 
     def unlabelled_for(self, fold: str, held_out: Collection[str]) -> list[str]:
         """The unlabelled scans that a fold may learn from: none of a patient whom it holds out, or may later."""
@@ -108,6 +115,20 @@ def _changes(recorded: Mapping[str, CaseOrigin | UnlabelledOrigin], cases: Seque
     return [*removed, *filter(None, parallel_map(change, cases))]
 
 
+def pseudonyms_of(dataset: Dataset, cases: Sequence[Case]) -> dict[str, tuple[str, ...]]:
+    """Digest what dataset.json, a header or a folder calls each case's patient, unless it calls several people so."""
+    declared, patients = read_description(dataset.root).patient_of_case() or {}, dataset.patients_of(cases)
+    bearers = defaultdict[str, list[str]](list)
+    for case in cases:
+        for name in filter(None, (declared.get(case.id), case.series[0].patient if case.series else case.patient)):
+            bearers[name].append(case.id)
+    found: dict[str, tuple[str, ...]] = {}
+    for name, own in bearers.items():
+        if len({patients[case] for case in own}) == 1:
+            found |= {case: (*found.get(case, ()), digest(name)[:PSEUDONYM_DIGITS]) for case in own}
+    return found
+
+
 def reading_key(dataset: Dataset, case: Case) -> tuple[object, ...]:
     """Give a key that changes with everything that decides what `read_case` returns."""
     return (
@@ -128,8 +149,8 @@ def file_stamp(case: Case) -> str:
 
 
 def file_digest(case: Case) -> str:
-    digest = hashlib.sha256()
+    whole = hashlib.sha256()
     for path in case.files:
         with archives.open_file(path) as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())  # type: ignore[call-overload]
-    return digest.hexdigest()[:24]
+            whole.update(hashlib.file_digest(file, "sha256").digest())  # type: ignore[call-overload]
+    return whole.hexdigest()[:24]

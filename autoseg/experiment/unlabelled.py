@@ -9,11 +9,13 @@ import numpy as np
 from autoseg.core.errors import InputError, first_few
 from autoseg.data.cases import Case, read_scan
 from autoseg.data.dataset import Dataset, find_test_cases
-from autoseg.experiment.provenance import UnlabelledOrigin, file_digest, file_stamp, reading_key
+from autoseg.data.drafts import is_partly_corrected
+from autoseg.experiment.provenance import UnlabelledOrigin, file_digest, file_stamp, pseudonyms_of, reading_key
 from autoseg.io.faults import read_each
 from autoseg.planning.case_facts import voxel_digest
 from autoseg.planning.fingerprint import Fingerprint
 from autoseg.planning.folds import Patients, Split
+from autoseg.planning.held_out import automatic_cases
 from autoseg.planning.lineage import Exposure, LearnedScan, reserve
 from autoseg.runtime.journal import Journal
 from autoseg.runtime.progress import Progress
@@ -65,6 +67,21 @@ def survey_unlabelled(
     return found
 
 
+def waiting_drafts(dataset: Dataset, fingerprint: Fingerprint, settled: Collection[str] = ()) -> set[str]:
+    """The cases, but for the `settled` ones, whose labels are wholly autoseg's, and so train no scored fold.
+
+    The model that drew them may have learned the patients whom a fold holds out, and would pass that on.
+    """
+    automatic = automatic_cases(fingerprint).difference(settled)
+    drafts = [c.id for c in dataset.cases if c.id in automatic and not is_partly_corrected(c, dataset.labels)]
+    if drafts:
+        log.warning(
+            f"Only --fold all trains on the labels of {first_few(drafts)} until you correct them, since the model that "
+            "drew them may have learned the patients who score the other folds."
+        )
+    return set(drafts)
+
+
 def trace_patients(
     dataset: Dataset,
     fingerprint: Fingerprint,
@@ -74,7 +91,9 @@ def trace_patients(
 ) -> Exposure:
     digests = {case: facts.voxel_digest for case, facts in (fingerprint.cases | dict(unlabelled)).items()}
     cases = [case for case in (*dataset.cases, *dataset.unlabelled) if case.id in digests]
-    return Exposure.trace(digests, [patients.assumed, dataset.patients_of(cases)], former)
+    return Exposure.trace(
+        digests, [patients.assumed, dataset.patients_of(cases)], former, pseudonyms_of(dataset, cases)
+    )
 
 
 def place_unlabelled(

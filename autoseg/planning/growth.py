@@ -44,14 +44,20 @@ def suits(old: Normalisation, new: Normalisation) -> bool:
 
 
 def same_networks(old: Plan, new: Plan) -> bool:
-    """Tell whether the old networks would work under the new plan as they are."""
+    """Tell whether the old networks would work under the new plan, as they are or widened."""
 
     def shape(stage: Plan) -> object:
-        return [level.model_copy(update={"dropout": 0}) for level in stage.levels], stage.normalisation
+        return [level.model_dump(exclude={"dropout", "width", "layers"}) for level in stage.levels], stage.normalisation
+
+    def holds(before: Plan, now: Plan) -> bool:
+        return (
+            shape(before) == shape(now)
+            and all(a.width <= b.width and a.layers <= b.layers for a, b in zip(before.levels, now.levels, strict=True))
+            and np.allclose(before.spacing, now.spacing, rtol=0.15)
+        )
 
     return old.networks.keys() == new.networks.keys() and all(
-        shape(stage) == shape(new.networks[name]) and np.allclose(stage.spacing, new.networks[name].spacing, rtol=0.15)
-        for name, stage in old.networks.items()
+        holds(stage, new.networks[name]) for name, stage in old.networks.items()
     )
 
 
@@ -83,7 +89,7 @@ class Growth:
             plan = from_scratch(self.earlier_compute + compute, most_step_voxels)
             rules = zip(old.normalisation, plan.normalisation, strict=True)
             kept: dict[str, object] = {"normalisation": tuple(a if suits(a, b) else b for a, b in rules)}
-            # Another grid or network costs part of what was learned, which only a longer run wins back.
+            # Another grid or network may cost part of what was learned, which only a longer run wins back.
             if compute < self.earlier_compute:
                 kept |= {name: getattr(old, name) for name in NETWORKS}
                 rotation = {"rotation_degrees": old.augmentation.rotation_degrees}

@@ -19,6 +19,7 @@ class LearnedScan(Record):
 
     case: str
     patient: str
+    pseudonyms: tuple[str, ...] = ()
     voxel_digest: str
     labelled: bool
     folds: tuple[str, ...] = ()
@@ -66,19 +67,30 @@ class Exposure:
 
     @classmethod
     def trace(
-        cls, digests: Mapping[str, str], groupings: Sequence[Mapping[str, str]], former: Sequence[LearnedScan]
+        cls,
+        digests: Mapping[str, str],
+        groupings: Sequence[Mapping[str, str]],
+        former: Sequence[LearnedScan],
+        pseudonyms: Mapping[str, Collection[str]] | None = None,
     ) -> Exposure:
         """Link today's scans, given by their voxel digests and grouped into patients, to the `former` ones."""
         past = {f"/{index}": scan for index, scan in enumerate(former)}
         ids = {case: case for case in digests} | {key: scan.case for key, scan in past.items()}
-        # dataset.json cannot name the patient of a removed case, so its id is all that there is to go by.
+        # No grouping of today's has a removed scan, so its id and its patient's pseudonyms must do.
+        removed = {key: scan for key, scan in past.items() if scan.case not in digests}
         guessed = guess_patients(sorted(set(ids.values())))
-        of_removed = {guessed[scan.case] for scan in former if scan.case not in digests}
+        of_removed = {guessed[scan.case] for scan in removed.values()}
+        # A learned scan keeps its patient, even if dataset.json has numbered the patients anew.
+        learned = {scan.case for scan in former}
+        named = {case: own for case, own in (pseudonyms or {}).items() if case not in learned}
+        named |= {key: scan.pseudonyms for key, scan in removed.items()}
+        wanted = {name for scan in removed.values() for name in scan.pseudonyms}
         patients = joined(
             ids,
             {**digests, **{key: scan.voxel_digest for key, scan in past.items()}},
             {key: scan.patient for key, scan in past.items()},
             {key: guessed[case] for key, case in ids.items() if guessed[case] in of_removed},
+            *({key: name for key, own in named.items() if name in own} for name in wanted),
             *groupings,
         )
         folds: dict[str, set[str]] = defaultdict(set)
@@ -95,11 +107,13 @@ def deal_out(
     fresh: Collection[str],
     exposure: Exposure,
     tolerated: Mapping[str, Collection[str]],
+    drafts: Collection[str],
 ) -> dict[str, Split]:
     """The folds for today's cases, by their old names. A fold that is left with nothing on one side is dropped.
 
     Old cases stay where they are, and the `fresh` ones are placed anew. No fold holds out a patient whom it has learned
-    from, but for the cases `tolerated` in it. A single fold keeps the patients that were chosen to score it.
+    from, but for the cases `tolerated` in it. A single fold keeps the patients that were chosen to score it. No fold
+    trains on the `drafts`.
     """
     cases, patients, automatic = fingerprint.cases, exposure.patients, automatic_cases(fingerprint)
     train, val = dict[str, list[str]](), dict[str, list[str]]()
@@ -107,7 +121,7 @@ def deal_out(
         val[fold] = [
             c for c in split.val if c in cases and (fold not in exposure.learned_by[c] or c in tolerated[fold])
         ]
-        train[fold] = [c for c in (*split.train, *split.val) if c in cases and c not in val[fold]]
+        train[fold] = [c for c in (*split.train, *split.val) if c in cases and c not in val[fold] and c not in drafts]
 
     def volume(case: str) -> float:
         return sum(label.volume_ml for label in cases[case].labels if label)

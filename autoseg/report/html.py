@@ -9,6 +9,7 @@ from autoseg.core.plans import COARSE, Plan
 from autoseg.evaluation.statistics import mean_of_known, typical_cases
 from autoseg.inference.model_folder import ModelCard
 from autoseg.planning.fingerprint import Fingerprint
+from autoseg.planning.held_out import automatic_cases
 from autoseg.planning.table import plan_rows
 from autoseg.quality.calibration import Review
 from autoseg.report import charts, plots
@@ -80,7 +81,9 @@ class Report:
             network_colours=charts.line_colours(list(runs)),
             by_label=list(zip(*evidence.reviews, strict=True)),
             advice=time_advice(curves, self.plan.steps, evidence.lineage, evidence.change),
-            growth_plots=plots.growth_plots(evidence, len(self.fingerprint.cases)),
+            growth_plots=plots.growth_plots(
+                evidence, len(self.fingerprint.cases) - len(automatic_cases(self.fingerprint))
+            ),
             choices=plan_rows(self.plan),
             data_plots=plots.data_plots(self.fingerprint, self.plan),
             learning_plots=plots.learning_plots(runs),

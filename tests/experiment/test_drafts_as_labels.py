@@ -3,7 +3,9 @@
 import shutil
 
 import numpy as np
+import pydicom
 import pytest
+import SimpleITK as sitk
 from dicom_builders import Images, describe
 from dicom_phantoms import contours
 from runs import TINY
@@ -11,6 +13,8 @@ from runs import TINY
 import autoseg
 from autoseg.core.errors import InputError
 from autoseg.data.dataset import open_dataset, read_case
+from autoseg.data.drafts import is_partly_corrected
+from autoseg.data.inputs import contour_extension, write_contour
 from autoseg.inference.model_folder import read_card
 from autoseg.io.header import ImageHeader
 from autoseg.io.images import write_image
@@ -61,6 +65,34 @@ def test_a_draft_in_any_format_labels_its_scan(unbroken, tiny_dataset, tmp_path,
     assert case == draft.case and [each.id for each in after.unlabelled] == [other.case]
     scan, label_map = read_case(after, next(each for each in after.cases if each.id == case))
     assert label_map.any() and scan.automatic_labels, "the mark in the file matches only the very voxels written"
+    assert not is_partly_corrected(next(each for each in after.cases if each.id == case), after.labels)
+
+
+@pytest.mark.parametrize("change", ["none", "redrawn", "emptied"])
+@pytest.mark.parametrize("format", ["slicer", "masks", "rtstruct"])
+def test_one_corrected_structure_among_untouched_ones_is_the_users_work(tmp_path, format, change):
+    boxes = {"a": np.s_[1:3, 2:5, 2:5], "b": np.s_[3:5, 5:8, 5:8]}
+    own = Images().write(tmp_path / "first").rtstruct(tmp_path / "rs", **boxes)
+    describe(tmp_path, labels={"a": 1, "b": 2}, channel_names=["CT"], absent="empty")
+    data = open_dataset(tmp_path)
+    (case,) = data.cases
+    (scan, label_map), path = read_case(data, case), tmp_path / "labelsTr" / (case.id + contour_extension(case, format))
+    (path if format == "masks" else path.parent).mkdir(parents=True)
+    write_contour(path, format, label_map, case, scan, data.labels, ())
+    own.unlink()
+    Images(patient="other").write(tmp_path / "other").rtstruct(tmp_path / "other" / "rs", **boxes)
+    if change != "none" and format == "rtstruct":
+        edited = pydicom.dcmread(path)
+        del edited.ROIContourSequence[1].ContourSequence[change == "redrawn" :]
+        edited.save_as(path)
+    elif change != "none":
+        image = sitk.ReadImage(file := path / "b.nii.gz" if format == "masks" else path)
+        for index in np.argwhere(sitk.GetArrayFromImage(image) == 1 + (format == "slicer"))[change == "redrawn" :]:
+            image[index[::-1].tolist()] = 0
+        sitk.WriteImage(image, file)
+    data = open_dataset(tmp_path)
+    case = next(each for each in data.cases if each.id == case.id)
+    assert read_case(data, case)[0].automatic_labels and is_partly_corrected(case, data.labels) == (change != "none")
 
 
 def test_a_mask_of_a_study_that_has_structures_is_refused_rather_than_passed_over(tmp_path):

@@ -227,6 +227,32 @@ def test_a_leak_through_pseudo_labels_or_an_update_would_show_as_an_impossible_s
         autoseg.train(folder)
 
 
+def test_an_uncorrected_draft_teaches_no_fold_until_it_is_corrected(tmp_path):
+    """A model that knows the bright spot's patients drafts scans for a fold that was only shown the dark spot."""
+    data, folder = tmp_path / "dataset", tmp_path / "experiment"
+    for seed in range(4):
+        add_scan(data, f"patient{seed}", seed, spot=seed // 2)
+    groups = [["patient0", "patient1"], ["patient2", "patient3"]]
+    (tmp_path / "splits.json").write_text(json.dumps([{"train": groups[1 - k], "val": groups[k]} for k in (0, 1)]))
+    autoseg.plan(data, folder, steps=40, splits=tmp_path / "splits.json")
+    autoseg.train(folder, folds=1, report=False)
+    drafted = {f"patient{seed}" for seed in range(4, 16)}
+    for seed in range(4, 16):
+        add_scan(data, f"patient{seed}", seed)
+    drafts = autoseg.predict(folder, data / "imagesUnlabelled", tmp_path / "drafts")
+    autoseg.train(folder, report=False)
+    for draft in drafts:
+        shutil.copy(draft.path, data / "labelsTr")
+    assert autoseg.update(folder, steps=40, report=False).cases["dice"].max() < 0.1
+    assert drafted < set(Experiment(folder).case_ids("all")[0])
+
+    write_image(data / "labelsTr/patient4.nii.gz", two_spots(4)[1][0].astype(np.uint8), ImageHeader(GRID, ".nii.gz"))
+    shutil.copy(folder / "cv/predictions/patient0.nii.gz", data / "labelsTr")
+    assert "patient4" in set(autoseg.update(folder, steps=2, report=False).cases["case"])
+    trained = [case for split in Experiment(folder).splits.values() for case in split.train]
+    assert sorted(trained) == ["patient1", "patient2", "patient3", "patient4"]
+
+
 def test_a_fold_that_has_not_learned_its_own_cases_teaches_nothing(tmp_path):
     for seed in range(4):
         add_scan(tmp_path / "dataset", f"patient{seed}", seed, spot=0 if seed < 2 else None)

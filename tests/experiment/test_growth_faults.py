@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import nibabel
 import numpy as np
 import pytest
+import torch
 from runs import STEPS, TINY, edit, raising, results, watching
 
 import autoseg
@@ -16,6 +17,7 @@ from autoseg.experiment.folder import Experiment
 from autoseg.experiment.options import GrowthOptions
 from autoseg.io.header import ImageHeader
 from autoseg.io.images import write_image
+from autoseg.networks import build_network
 from autoseg.training.trainer import Trainer
 
 MORE = 2
@@ -84,12 +86,16 @@ def test_slow_planning_counts_against_the_budget_in_full(trained, monkeypatch):
     assert calls[0][1] <= 30
 
 
-def test_a_much_longer_run_takes_a_wider_network_and_only_the_weights_that_fit(trained):
+def test_a_much_longer_run_takes_a_wider_network_that_starts_with_the_same_contours(trained):
     next_generation.plan_next(trained, GrowthOptions(None, 50_000), "cpu")
     before, now = Experiment(trained), Experiment(trained / "next")
     first, last = now.job("0", "denseunet").first_weights, before.checkpoint("0", "denseunet").weights()
-    assert now.plan.levels[-1].width > before.plan.levels[-1].width and not now.plan.restart.ready
-    assert 0 < len(first) < len(last)
+    assert now.plan.levels[-1].width > before.plan.levels[-1].width
+    image = torch.randn(1, 1, *before.plan.patch_size)
+    wide, narrow = build_network(now.plan, now.origin.labels), build_network(before.plan, now.origin.labels)
+    wide.load_state_dict(first, strict=False)
+    narrow.load_state_dict(last)
+    torch.testing.assert_close(wide.eval()(image), narrow.eval()(image), atol=1e-4, rtol=1e-4)
 
 
 def test_a_fine_tuned_experiment_takes_in_new_labels_and_stops_mirroring_their_sides(unbroken, tmp_path):

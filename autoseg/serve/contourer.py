@@ -1,7 +1,8 @@
 """Works through the spool: finds the cases that a settled series belongs to, and contours them."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -45,7 +46,7 @@ class Contourer:
             return POLL_SECONDS
         arrivals, name = entry.arrivals, entry.folder.name
         if entry.attempts >= MAX_ATTEMPTS:
-            log.warning(f"{name}: given up after {MAX_ATTEMPTS} attempts. Send it again to have it tried again.")
+            self._give_up(entry)
             self._spool.finish(entry, arrivals)
             return 0
         # Counted beforehand, since a scan that is too large for the memory gets the process killed.
@@ -58,12 +59,28 @@ class Contourer:
             entry.not_before = time.monotonic() + self._spool.quiet_seconds
             self._spool.count_attempt(entry, -1)
         except Exception as error:  # Its text may quote a header.
-            log.warning(f"{name}: failed with {type(error).__name__}, and will be tried again.")
+            entry.failure = _kind(error)
+            log.warning(f"{name}: failed with {entry.failure}, and will be tried again.")
             entry.not_before = time.monotonic() + self._spool.quiet_seconds * 2**entry.attempts
         else:
             self._spool.finish(entry, arrivals)
         return_freed_memory()
         return 0
+
+    def _give_up(self, entry: Entry) -> None:
+        cases = []
+        if entry.attempts == MAX_ATTEMPTS:  # Reading the headers may be what stops the node, so it counts too.
+            self._spool.count_attempt(entry)
+            with suppress(Exception):
+                cases = self._cases_of(entry, self._spool.related(entry))[0]
+        cause = entry.failure or "the node stopped while at it, perhaps for lack of memory"
+        for case in [case.id for case in cases] or [entry.folder.name]:
+            self._record(case, f"{FAILED}{cause}; given up after {MAX_ATTEMPTS} attempts, until it is sent again")
+
+    def _cases_of(self, entry: Entry, among: Iterable[Entry]) -> tuple[list[Case], dict[Series, Entry]]:
+        """Find the cases that a series belongs to, and where the series of all these entries lie."""
+        homes = {series: each for each in among for series in self._outline(each)}
+        return [case for case in scans_of(list(homes), self._channels) if entry in map(homes.get, case.series)], homes
 
     def _contour_cases(self, entry: Entry) -> None:
         related = self._spool.related(entry)
@@ -71,15 +88,14 @@ class Contourer:
         if entry not in settled or (len(settled) < len(related) and len(self._channels) > 1):
             raise Interrupted
         whole = {entry: self._index(entry)}
-        homes = {series: each for each in settled for series in self._outline(each)}
-        cases = [case for case in scans_of(list(homes), self._channels) if entry in map(homes.get, case.series)]
+        cases, homes = self._cases_of(entry, settled)
         if len(settled) < len(related) and any(case.flags for case in cases):  # A series that fits better may come.
             raise Interrupted
         if not cases:
             log.info(f"{entry.folder.name}: not contoured: {self._why_not(whole[entry])}.")
         for case in cases:
             if case.faults:
-                self._record(case, WAITING + _cause(InputError(*case.faults), case).partition(". ")[0])
+                self._record(case.id, WAITING + _cause(InputError(*case.faults), case).partition(". ")[0])
                 continue
             entries = [homes[series] for series in case.series]
             whole |= {each: self._index(each) for each in entries if each not in whole}
@@ -124,7 +140,7 @@ class Contourer:
         except Interrupted, OSError:
             raise
         except Exception as error:
-            self._record(case, FAILED + _cause(error, case))
+            self._record(case.id, FAILED + _cause(error, case))
             if not isinstance(error, InputError):
                 raise
 
@@ -137,7 +153,7 @@ class Contourer:
         earlier = next(filter(None, notes), None)
         if earlier and path.exists() and earlier.content == content and (cut_short or CUT_SHORT not in earlier.flags):
             self._outbox.release(case.id, earlier.made_from)
-            self._record(case)
+            self._record(case.id)
             log.info(f"{case.id}: its contour is up to date. For another, delete {path.name} and send it again.")
             return
         require_same_unit(case, card)
@@ -161,23 +177,27 @@ class Contourer:
             self._outbox.stage(partial, case.id, made_from)
         sync_folder(self._folder)
         self._outbox.release(case.id, made_from)
-        self._record(case)
+        self._record(case.id)
         replaces = f", in place of version {edition - 1}" if earlier else ""
         log.info(f"{case.id}: contoured {slices} slices in {time.monotonic() - started:.1f} s{replaces}.")
         if flags:
             log.warning(f"{case.id}: {'; '.join(flags)}")
 
-    def _record(self, case: Case, trouble: str = "") -> None:
+    def _record(self, case: str, trouble: str = "") -> None:
         """Write the case's row in cases.csv, from its contour or else from what keeps it from having one."""
-        path = self._folder / f"{case.id}.dcm"
+        path = self._folder / f"{case}.dcm"
         stands = path.exists() and not trouble.startswith(FAILED)
         with self._table:
-            self._table.record(CaseResult(case.id, path if stands else None, [trouble]), path)
+            self._table.record(CaseResult(case, path if stands else None, [trouble]), path)
         if trouble:
-            log.warning(f"{case.id}: {trouble}")
+            log.warning(f"{case}: {trouble}")
 
 
 def _cause(error: Exception, case: Case) -> str:
     if isinstance(error, InputError):
         return failure_cause(error, case).removeprefix(f"{case.id}: ")
+    return _kind(error)
+
+
+def _kind(error: Exception) -> str:
     return "no memory" if is_out_of_memory(error) else type(error).__name__

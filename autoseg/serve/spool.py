@@ -1,7 +1,8 @@
 """The received images, which are also the node's queue.
 
-Each series has a folder. Two marker files in it say all that a restart needs to know: whether the series still has to
-be looked at, and whether its transfer is unfinished. Names are digests, so nothing that a sender writes names a path.
+Each series has a folder. Marker files in it say all that a restart needs to know: whether the series still has to be
+looked at, whether its transfer is unfinished, and which of its images were refused. Names are digests, so nothing that
+a sender writes names a path.
 """
 
 import errno
@@ -31,7 +32,7 @@ RESERVE_BYTES = 2**28
 
 _SERIES_FOLDER = re.compile(r"[A-Za-z]+_[0-9a-f]{12}")
 _IMAGE_FILE = re.compile(r"[0-9a-f]{16}\.dcm")
-_PENDING, _UNFINISHED = ".pending", ".unfinished"
+_PENDING, _UNFINISHED, _REFUSED = ".pending", ".unfinished", ".refused"
 _LINKS = ("StudyInstanceUID", "FrameOfReferenceUID")
 
 
@@ -57,6 +58,8 @@ class Entry:
     received: float = field(default_factory=time.time)
     pending: bool = False
     attempts: int = 0
+    failure: str = ""
+    """Why the last attempt failed, if the node lived to see it."""
     quiet_since: float = field(default_factory=time.monotonic)
     not_before: float = 0
     transfers: int = 0
@@ -72,8 +75,12 @@ class Entry:
         return sorted(path for path in self.folder.glob("*.dcm") if _IMAGE_FILE.fullmatch(path.name))
 
     @property
+    def refusals(self) -> list[Path]:
+        return list(self.folder.glob(f"{'[0-9a-f]' * 16}{_REFUSED}"))
+
+    @property
     def is_unfinished(self) -> bool:
-        return (self.folder / _UNFINISHED).exists()
+        return bool(self.lacking) or (self.folder / _UNFINISHED).exists()
 
 
 class Spool:
@@ -91,11 +98,18 @@ class Spool:
         name = series_id(elements.code(header, "Modality"), elements.code(header, "SeriesInstanceUID"))
         path = self.folder / name / f"{digest(elements.code(header, 'SOPInstanceUID'))}.dcm"
         is_new = not path.exists()
-        entry = self._open(path, header, transfer, is_new)
-        disk = shutil.disk_usage(self.folder)
-        if disk.free - len(content) < min(RESERVE_BYTES, disk.total // 20):
-            raise OSError(errno.ENOSPC, "the disk is nearly full")
-        write_durably(path, content)
+        try:
+            entry = self._open(path, header, transfer, is_new)
+            disk = shutil.disk_usage(self.folder)
+            if disk.free - len(content) < min(RESERVE_BYTES, disk.total // 20):
+                raise OSError(errno.ENOSPC, "the disk is nearly full")
+            write_durably(path, content)
+        except OSError:
+            with suppress(OSError):  # An empty file takes no room on a full disk.
+                path.parent.mkdir(exist_ok=True)
+                path.with_suffix(_REFUSED).touch()
+            raise
+        path.with_suffix(_REFUSED).unlink(missing_ok=True)
         with self._lock:
             entry.images += is_new
             entry.lacking.discard(path)
@@ -135,7 +149,7 @@ class Spool:
                 entry.transfers -= 1
                 entry.quiet_since = time.monotonic()
                 entry.broken = entry.broken or not (orderly and transfer.whole)
-                if not (entry.broken or entry.lacking or entry.transfers):
+                if not (entry.broken or entry.transfers):
                     (entry.folder / _UNFINISHED).unlink(missing_ok=True)
 
     def is_settled(self, entry: Entry) -> bool:
@@ -172,7 +186,7 @@ class Spool:
             needed = {link for each in entries if each.pending for link in each.links}
             old = [each for each in entries if each.received < oldest and not (each.pending or each.links & needed)]
             for entry in old:
-                for path in (*entry.files, entry.folder / _UNFINISHED):
+                for path in (*entry.files, *entry.refusals, entry.folder / _UNFINISHED):
                     path.unlink(missing_ok=True)
                 with suppress(OSError):  # A file that someone has put there stays.
                     entry.folder.rmdir()
@@ -199,8 +213,9 @@ def _links(header: Dataset) -> frozenset[str]:
 def _restored(folder: Path) -> Entry:
     remove_partials(folder)
     entry, marker = Entry(folder), folder / _PENDING
-    files = entry.files
-    entry.images, entry.received = len(files), max((path.stat().st_mtime for path in files), default=0)
+    files, refusals = entry.files, entry.refusals
+    entry.images, entry.received = len(files), max((path.stat().st_mtime for path in files + refusals), default=0)
+    entry.lacking = {path.with_suffix(".dcm") for path in refusals}.difference(files)
     if files:
         with suppress(InputError), elements.opened(files[0]) as header:
             entry.links = _links(header)

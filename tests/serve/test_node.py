@@ -9,6 +9,7 @@ import socket
 import ssl
 import struct
 import subprocess
+import sys
 import threading
 import time
 from contextlib import closing
@@ -249,6 +250,20 @@ def test_a_series_whose_first_images_met_a_full_queue_is_flagged(unbroken, out, 
         assert referenced(whole := workstation.get(2))[1] == 12 and contourer.CUT_SHORT not in description(whole)
 
 
+@pytest.mark.parametrize("limit", ["MAX_WAITING_SERIES", "write_durably"])
+def test_refused_images_are_still_missed_after_a_restart(unbroken, out, workstation, limit):
+    images, full = slices(scan()), raising(OSError(errno.ENOSPC, "No space left on device"))
+    with pytest.MonkeyPatch.context() as patch, node(unbroken, out, quiet="1h") as running:
+        patch.setattr(spool, limit, 0 if limit.isupper() else lambda *arguments: full())
+        assert send(running.port, images[:4]) == [0xA700] * 4
+    with node(unbroken, out, send_to=workstation.address) as running:
+        send(running.port, images[4:])
+        assert contourer.CUT_SHORT in description(workstation.get())
+        send(running.port, images[:4])
+        assert contourer.CUT_SHORT not in description(workstation.get(2))
+    assert list(next(out.glob("received/*")).glob("[!.]*.refused")) == []
+
+
 def test_a_scan_that_may_lie_otherwise_than_the_training_scans_is_flagged(unbroken, tmp_path, out, workstation):
     model = shutil.copytree(unbroken / "model", tmp_path / "model")
     card = json.loads((model / "model.json").read_text())
@@ -265,8 +280,27 @@ def test_a_series_that_keeps_failing_is_given_up(unbroken, out, monkeypatch, log
     with node(unbroken, out) as running:
         send(running.port, [*slices(scan()), *slices(scan(1, depths_mm=4 * (np.arange(12) // 2)))])
         until(lambda: is_idle(out))
-    assert log.text.count("tried again") == 3 and "given up" in log.text and "Quixote" not in log.text
-    assert "failed: ValueError" in flags(out) and any("failed:" in text and "one volume" in text for text in flags(out))
+    assert log.text.count("tried again") == 2 and "Quixote" not in log.text
+    for phrase in ("ValueError; given up", "one volume"):
+        assert any(text.startswith("failed:") and phrase in text for text in flags(out))
+
+
+@pytest.mark.parametrize("fatal", [(Segmenter, "predict"), (contourer, "read_export")])
+def test_a_series_that_keeps_stopping_the_node_gets_a_row(two_channels, out, monkeypatch, fatal):
+    with node(two_channels, out) as running:
+        send(running.port, slices(scan()))
+        until(lambda: is_idle(out))
+    with node(two_channels, out, quiet="1h") as running:
+        send(running.port, slices(scan(modality="PT")))
+    monkeypatch.setattr(contourer, "MAX_ATTEMPTS", 2)
+    monkeypatch.setattr(*fatal, lambda *arguments: sys.exit())
+    for _ in range(2 if fatal[0] is Segmenter else 3):
+        with pytest.raises(SystemExit), node(two_channels, out) as running:
+            running.wait()
+    with node(two_channels, out):
+        until(lambda: is_idle(out))
+    (row,) = (row for row in read_csv(out / "cases.csv") if "given up after 2" in row["flags"])
+    assert row["case"].startswith("CT" if fatal[0] is Segmenter else "PET") and "the node stopped" in row["flags"]
 
 
 def test_images_are_deleted_in_time_but_never_before_their_turn(unbroken, out, workstation):

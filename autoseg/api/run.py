@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +10,13 @@ from autoseg.api.predict import Batch, Wanted, contour_path
 from autoseg.api.train import train
 from autoseg.api.training_result import TrainingResult
 from autoseg.core.errors import InputError, first_few
-from autoseg.data.cases import Case, Found
-from autoseg.data.dataset import Dataset, find_test_cases, open_dataset, read_case
-from autoseg.data.masks import read_mask
-from autoseg.data.named_masks import can_overlap
+from autoseg.data.cases import Case, Found, read_scan
+from autoseg.data.dataset import Dataset, find_test_cases, open_dataset
+from autoseg.data.mask_pairing import compare_cases
 from autoseg.data.phantoms import write_phantom_dataset
-from autoseg.evaluation.metrics import LabelScores, score_case, score_missing
+from autoseg.evaluation.comparison import score_pairs
 from autoseg.evaluation.scores import by_channels, channel_group, mean_dice, write_scores
+from autoseg.evaluation.tolerance import TOLERANCE_MM
 from autoseg.experiment.cleanup import require_no_corrections
 from autoseg.experiment.contour_table import CaseResult
 from autoseg.experiment.folder import Experiment
@@ -51,7 +50,7 @@ def run(
         _require_no_corrections(open_dataset(dataset), folder)
     if to_plan:
         plan(dataset, folder, device=device, overwrite=overwrite, **options)
-    data = open_dataset(dataset, Experiment(folder).origin.labels)
+    data = open_dataset(dataset, _origin(folder).labels)
     cases = find_test_cases(data)
     trained = train(folder, device=device)
     if not cases:
@@ -73,13 +72,6 @@ def _require_no_corrections(data: Dataset, experiment: Path) -> None:
     require_uncorrected(folder, [contour_path(folder, case, _test_format(case)) for case in find_test_cases(data)])
 
 
-@dataclass(frozen=True)
-class _TestCase:
-    voxel_digest: str
-    automatic_label: bool
-    scores: list[LabelScores]
-
-
 def _score(
     data: Dataset, cases: Sequence[Case], results: Mapping[str, CaseResult], card: ModelCard, experiment: Experiment
 ) -> None:
@@ -90,49 +82,39 @@ def _score(
         log.warning(f"The earlier test scores stand, as the contours of {first_few(corrected)} were corrected since.")
         return
 
-    # A test case's structures may overlap as no training case's do.
-    named = read_each(lambda case: bool(case.drawing or (case.label and can_overlap(case.label))), labelled, [])
-    if any(named) and data.labels.fit_a_bit_each:
-        data = replace(data, labels=data.labels.with_overlap_codes())
-
-    def score(case: Case) -> tuple[str, _TestCase]:
-        (scan, reference), contour = read_case(data, case), results[case.id].path
-        if contour is None or case.id in corrected:
-            scores = score_missing(reference, data.labels, scan.grid)
-        else:
-            scores = score_case(reference, read_mask(contour, data.labels, scan), data.labels, scan.grid)
-        return case.id, _TestCase(
-            voxel_digest(scan.first_channel, case.id), case.label in scan.automatic_labels, scores
-        )
+    def digest(case: Case) -> tuple[str, str]:
+        return case.id, voxel_digest(read_scan(case, len(data.channels)).first_channel, case.id)
 
     faults: list[str] = []
-    found = dict(read_each(score, labelled, faults))
+    found = dict(read_each(digest, labelled, faults))
     remove_partials(folder)
     unread = [case.id for case in labelled if case.id not in found]
     if any(results[case].path for case in unread):
         raise InputError(*faults)
+    masks = compare_cases(data, labelled, {case: path for case in found if (path := results[case].path)})
 
     # The weights also hold the scans that have left the dataset, and those that they learned from without labels.
     learned = [scan for scan in experiment.learned_scans() if set(scan.folds) & set(card.folds)]
     present = [*data.cases, *cases, *data.unlabelled]
-    digests = {case.id: case.id for case in present} | {case: each.voxel_digest for case, each in found.items()}
+    digests = {case.id: case.id for case in present} | found
     exposure = Exposure.trace(digests, [data.patients_of([*data.cases, *cases]), data.patients_of(present)], learned)
     patients, known = exposure.patients, [case for case, folds in exposure.learned_by.items() if folds]
-    seen = [case for case, each in found.items() if each.voxel_digest in card.trained_on]
+    seen = [case for case in found if found[case] in card.trained_on]
     trained = {patients[case] for case in (*seen, *known, *(case.id for case in data.cases))}
     reasons = {
         "the model was trained on them": seen,
         "the model was trained on their patients (`patients` in dataset.json can say otherwise)": [
             case for case in found if patients[case] in trained and case not in seen
         ],
-        "their labels are autoseg's own uncorrected contours": [c for c, each in found.items() if each.automatic_label],
+        "their labels are autoseg's own uncorrected contours": list(filter(masks.is_automatic, found)),
         "their contours were corrected, and are no longer the model's": corrected,
     }
     for reason, left in reasons.items():
         if left:
             log.warning(f"{len(left)} test case(s) are not scored, as {reason}: {first_few(left)}.")
     left_out = {case for left in reasons.values() for case in left}
-    if scored := {case: each.scores for case, each in found.items() if case not in left_out}:
+    if kept := [case for case in found if case not in left_out]:
+        scored = score_pairs(masks, kept, [TOLERANCE_MM] * len(data.labels.labels), automatic_references=True)
         groups = {case.id: channel_group(data.channels, case.missing) for case in labelled}
         write_scores(
             folder,
@@ -164,5 +146,9 @@ def demo(output: Path | str, *, device: str = "auto") -> tuple[TrainingResult, l
 def _is_planned(folder: Path, dataset: Path, asked: PlanOptions) -> bool:
     if not (folder / "plan.json").exists() or not (folder / ORIGIN).exists():
         return False
-    origin = read_json(folder / ORIGIN, Origin, "Plan again with --overwrite.")
+    origin = _origin(folder)
     return origin.dataset == dataset.resolve() and origin.request == asked.request
+
+
+def _origin(folder: Path) -> Origin:
+    return read_json(folder / ORIGIN, Origin, "Plan again with --overwrite.")

@@ -10,7 +10,7 @@ from autoseg.core.errors import InputError
 from autoseg.core.geometry import Grid, Orientation, Volume, canonical
 from autoseg.core.labels import Label, LabelSet, RoiSettings, combinations_of
 from autoseg.data import dicom_selection, dicom_studies
-from autoseg.data.cases import Case, Scan
+from autoseg.data.cases import Scan
 from autoseg.data.dataset import Dataset, find_test_cases, open_dataset
 from autoseg.data.dataset_labels import infer_labels
 from autoseg.data.layouts import Names
@@ -30,7 +30,7 @@ from autoseg.io.dicom.stack import Stack
 from autoseg.io.dicom.structures import CUT, is_automatic, read_masks
 from autoseg.io.faults import read_each
 from autoseg.io.header import ImageHeader
-from autoseg.io.names import matches
+from autoseg.io.names import matches, spelling
 
 NAME_THEM = "Put a dataset.json beside the references, whose `labels` name the ROIs"
 ADD_SERIES = "Put the series that it was drawn on in the folder of the references."
@@ -52,7 +52,8 @@ def list_sides(
     predicted = [_with_series(each, series) for each in predicted]
     if own_series and all(each.source for each in known) and (references / "dataset.json").is_file():
         dataset = open_dataset(references)
-        return [_references_of(cases) for cases in (dataset.cases, find_test_cases(dataset))], predicted, dataset
+        groups = dataset.cases, find_test_cases(dataset)
+        return [[MaskFile.label_of(case) for case in cases if case.drawing] for cases in groups], predicted, dataset
     known = [_with_series(each, series) for each in known]
     if labels:
         known = [
@@ -84,14 +85,6 @@ def _list(
     return found, export.series
 
 
-def _references_of(cases: Sequence[Case]) -> list[MaskFile]:
-    return [
-        MaskFile(case.drawing.source.path, case.drawing.source, case.series[case.drawing.channel], case.series[0])
-        for case in cases
-        if case.drawing
-    ]
-
-
 def _with_series(masks: MaskFile, series: Sequence[Series]) -> MaskFile:
     if masks.series or not masks.source:
         return masks
@@ -108,13 +101,13 @@ def infer_roi_labels(pairs: Sequence[Pair], notes: list[str]) -> LabelSet:
     sides = [[pair.sides[index] for pair in pairs] for index in (0, 1)]
     sources = [[each.source for each in side if each.source] for side in sides]
     ours, theirs = (
-        {each.name.casefold(): each for s in side for each in s.structures if each.drawn or side is sources[1]}
+        {spelling(each.name): each for s in side for each in s.structures if each.drawn or side is sources[1]}
         for side in sources
     )
     files = [each.masks for side in sides for each in side if not each.source]
     if not files and (shared := [each for key, each in ours.items() if key in theirs]):
         labels = [
-            Label(name=name, value=value, members=(value,), roi_names=(each.name,))
+            Label(name=name, value=value, members=(value,), roi_names=_spellings(each.name, sources[0]))
             for value, (each, name) in enumerate(zip(shared, label_names(shared, sources[0]), strict=True), 1)
         ]
         notes.append(f"both sides name {', '.join(label.name for label in labels)}")
@@ -151,7 +144,7 @@ def _as_predicted(labels: LabelSet, sources: Sequence[StructureSet], notes: list
     """Restate the labels in each prediction's own ROI names. There, a missing ROI is an empty result."""
     renamed: dict[StructureSet, list[Label]] = {source: [] for source in sources}
     for label in labels.labels if sources else ():
-        choices = [(written_name(label),), label.roi_names, (label.name,)]
+        choices = [(written_name(label),), label.roi_names, (label.name,), _spellings(label.name, sources)]
         # Beside an ROI with the name that autoseg writes, one with a reference's name is likely that reference.
         if label.roi.name and any(_named(choices[0], source) for source in sources):
             del choices[1:]
@@ -169,6 +162,11 @@ def _as_predicted(labels: LabelSet, sources: Sequence[StructureSet], notes: list
             names = next((names for names in choices if _named(names, source)), choices[0])
             own.append(label.model_copy(update={"roi_names": names, "roi": settings}))
     return {source: LabelSet(labels=tuple(own)) for source, own in renamed.items()}
+
+
+def _spellings(name: str, sources: Sequence[StructureSet]) -> tuple[str, ...]:
+    found = (each.name for source in sources for each in source.structures)
+    return tuple(dict.fromkeys(each for each in found if spelling(each) == spelling(name)))
 
 
 def _named(names: Sequence[str], source: StructureSet) -> list[Structure]:

@@ -9,6 +9,7 @@ from autoseg.data import layouts, pairing, recognition
 from autoseg.data.cases import Case, MaskSource, StructureFiles, mask_files
 from autoseg.data.drafts import DRAFTS, find_drafts
 from autoseg.data.exclusions import Exclusions
+from autoseg.data.label_maps import require_right_masks
 from autoseg.data.layouts import Family, Names, Sorted
 from autoseg.io import folders
 from autoseg.io.description import Description, Layout
@@ -19,6 +20,7 @@ from autoseg.runtime.ownership import RECORDS
 
 TEST_FOLDERS = ("imagesTs", "labelsTs")
 UNLABELLED = "imagesUnlabelled"
+_VALIDATION_FOLDERS = ("imagesVa", "labelsVa", "imagesVal", "labelsVal")
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,8 @@ def sort_training(
         files = _kept(folders.images_in(root, ["imagesTr", "labelsTr"]), exclusions)
         found = layouts.fit_family(root, files, layouts.NNUNET, names)
         derived = [] if found.pairs or not found.masks else recognition.derive(root, files, names)
-        return [each for each in derived if each.pairs] or [found], files
+        unread = _kept(folders.images_in(root, _VALIDATION_FOLDERS), exclusions)
+        return [each for each in derived if each.pairs] or [found], files + unread
     stated = repr((layout.images, layout.labels)) if layout else ""
     apart = {root / name for name in (*TEST_FOLDERS, UNLABELLED) if name not in stated}
     files = _kept(
@@ -155,7 +158,10 @@ def _require_one(root: Path, description: Description, fitting: Sequence[Sorted]
     if fitting and fitting[0].pairs:
         if len(fitting) > 1:
             raise recognition.several_layouts(root, fitting)
+        if not description.layout:
+            require_right_masks(root, fitting[0], names_of(description))
         return fitting[0]
+    folders.require_no_jpeg(root, files)
     if not files:
         left = " that `exclude` leaves" if description.exclude else ""
         raise InputError(

@@ -9,7 +9,7 @@ from autoseg.core.errors import InputError, first_few
 from autoseg.data import file_dataset, layouts, pairing
 from autoseg.data.cases import Found
 from autoseg.data.exclusions import Exclusions
-from autoseg.data.layouts import Names, Sorted
+from autoseg.data.layouts import Family, Names, Sorted
 from autoseg.data.recognition import names_channels, unknown_layout
 from autoseg.io import folders
 from autoseg.io.description import Layout
@@ -30,12 +30,16 @@ def find_files(path: Path, layout: Layout | None, names: Names, separate: bool |
         parts, files = file_dataset.sort_training(path, layout, names, nothing)
         parts.append(file_dataset.sort_tests(path, layout, names, nothing))
         parts.append(file_dataset.sort_unlabelled(path, names, (), nothing))
+        if not layout and (patient := _sort_sequence_folders(path, files, names)):
+            parts = [patient]
     faults: list[str] = []
     masks = [each for part in parts for each in part.masks]
     images = list(dict.fromkeys(each for part in parts for each in part.images))
     cases = pairing.Scans(names, {each.case for each in masks}).cases(images, faults, separate)
     if faults:
         raise InputError(*faults)
+    if not cases:
+        folders.require_no_jpeg(path, files)
     if not cases and files:
         raise unknown_layout(path, files, names, "no file is a scan by a known layout", with_masks=False)
     if not cases:
@@ -52,10 +56,12 @@ def _sort_top(folder: Path, files: Sequence[Path], names: Names) -> Sorted:
     """Read a folder's own image files as one patient's, if they are named by their kind, or else as many cases."""
     flat, name = layouts.fit_family(folder, files, layouts.ONE_FOLDER, names), folder.resolve().name
     below = folders.images_in(folder, [path.name for path in folder.iterdir() if has_word("masks", path.name)])
-    inside = [name / path.relative_to(folder) for path in (*files, *below)]
-    patient = layouts.fit_family(Path(), inside, layouts.PATIENTS, names)
+    patient = _as_one_patient(folder, [*files, *below], layouts.PATIENTS, names)
     scans = [each.name for each in patient.images if each.name and names.is_scan(each.name)]
-    has_masks = any(has_word("masks", str(m.path)[len(name) :]) or names.is_label(str(m.name)) for m in patient.masks)
+    has_masks = any(
+        has_word("masks", str(each.path.relative_to(folder))) or names.is_label(str(each.name))
+        for each in patient.masks
+    )
     channels = {found[0] for found in map(names.channel_of, scans) if found}
     # A lone ct.nii.gz keeps its own name, unless the folder's is an id such as pt001.
     is_whole = len(channels) > 1 or (len(scans) == len(files) and re.fullmatch(r"\D{0,12}\d\d+", name))
@@ -66,12 +72,34 @@ def _sort_top(folder: Path, files: Sequence[Path], names: Names) -> Sorted:
     no_cases = has_masks or (len(names.channels) > 1 and not names_channels(flat, names))
     by_fit = (no_cases and names_channels(patient, names)) or (has_masks and len(patient.images) == 1)
     if (by_kind or by_fit) and not has_ids:
-        sides = (
-            [replace(m, path=folder.joinpath(*m.path.parts[1:])) for m in side]
-            for side in (patient.images, patient.masks)
-        )
-        return Sorted(patient.name, *sides)
+        return patient
     return flat if flat.pairs else layouts.sort_files(folder, files, replace(layouts.ONE_FOLDER, masks=()), names)
+
+
+def _as_one_patient(folder: Path, files: Sequence[Path], family: Family, names: Names) -> Sorted:
+    """Read a folder's files as they would be read in a folder of patients."""
+    inside = {folder.resolve().name / path.relative_to(folder): path for path in files}
+    found = layouts.fit_family(Path(), list(inside), family, names)
+    sides = ([replace(each, path=inside[each.path]) for each in side] for side in (found.images, found.masks))
+    return Sorted(found.name, *sides)
+
+
+def _sort_sequence_folders(folder: Path, files: Sequence[Path], names: Names) -> Sorted | None:
+    """Read a folder as one patient's, if it is a BIDS subject or its subfolders are named after the channels."""
+    name = folder.resolve().name
+    if name.startswith("sub-"):
+        subject = (_as_one_patient(folder, files, family, names) for family in (layouts.BIDS, layouts.BIDS_RUNS))
+        if found := next((each for each in subject if names_channels(each, names)), None):
+            return found
+    family = Family(name, ["{case}/<image_folder>/{channel}", *layouts.SEQUENCE_FOLDERS.images], layouts.PATIENTS.masks)
+    found = _as_one_patient(folder, files, family, names)
+    scans = [each for each in found.images if names.channel_of(str(each.name))]
+    # In t1/p7 beside t2/p7, the files have the id. In CT_007/scan, the folder has it.
+    stems = {folders.stem_of(each.path) for each in scans}
+    has_id = len(stems) == 1 and name not in stems and not any(map(names.is_scan, stems))
+    in_own_folders = len({each.path.parent for each in scans}) > 1
+    are_kinds = in_own_folders or all(names.is_kind(str(each.name)) for each in scans)
+    return found if names_channels(found, names) and are_kinds and not has_id else None
 
 
 def _sort_one_file(path: Path, names: Names) -> Sorted:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from autoseg.core.labels import LabelSet
 from autoseg.io.folders import slicer_extension, split_channel
-from autoseg.io.names import Channel, matches
+from autoseg.io.names import Channel, matches, spelling, unpadded
 from autoseg.io.patterns import WORDS, Match, has_word, match_files
 from autoseg.io.viewers import mask_file_name
 
@@ -42,14 +42,20 @@ def _in_folders(name: str, images: str, masks: str) -> Family:
     return Family(name, _each([images], [*scans, "{channel}/{case}"]), _each([masks], maps + structures))
 
 
-_TARGETS = "tumou?r|lesion|[gcp]tv|cancer|nodule|metasta"
+_TARGETS = r"tumou?r|lesion|[gcp]tv|cancer|nodule|metasta|oma\b"
+_VERSIONS = re.compile(
+    "final|new|corrected|edited|reviewed|approved|expert|reader|rater|consensus|ref(?:erence)?|ground|true|combined"
+    "|merged|all|multi|binary|bin|resampled|registered|cropped|segment(?:ed)?|volume|map|desc|space|[a-z]"
+)
+"""Words in a mask's name that say how it was made, and not what it outlines."""
 _OWN = ["", "{case}<_>"]
 _IN_A_PATIENTS_FOLDER = ["<mask>", "<mask><_>{label}", "{label}<_><mask>", "{label}", "*.seg.nrrd"]
 _IN_ONE_FOLDER = ["{case}<_><mask>", "<mask><_>{case}", "{case}.seg.nrrd", "{case}<_>{label}"]
 _OWN_MASKS = ["{case}", "{case}<_>{label}", "<mask>", "<mask><_>{case}", "<mask><_>{label}", "{label}"]
 _BIDS_CASES = ["{case}/**/{case}_", "{patient}/{case}/**/{patient}_{case}_"]
 _BIDS_SCANS = _each(["", "rawdata/"], ["{case}/<type>/{case}_", "{patient}/{case}/<type>/{patient}_{case}_"])
-_BIDS_MASKS = ["<any><mask>", "<any>label-{label}_<any><mask>", "<any>desc-{label}_<any><mask>"]
+_BIDS_KINDS = ["<mask>", "label-{label}_<any><mask>", "desc-{label}_<any><mask>"]
+_BIDS_MASKS = _each(["<any>"], _BIDS_KINDS)
 
 NNUNET = _in_folders("nnU-Net's", "imagesTr/", "labelsTr/")
 TEST = _in_folders("nnU-Net's", "imagesTs/", "labelsTs/")
@@ -72,6 +78,14 @@ BIDS = Family(
         [*_each(["derivatives/<folders>"], [*_BIDS_CASES, "{case}_", "{patient}_{case}_"]), *_BIDS_SCANS], _BIDS_MASKS
     ),
 )
+BIDS_RUNS = Family(
+    BIDS.name,
+    [*BIDS.images, *_each(["", "rawdata/"], ["{patient}/**/<type>/{patient}_{case}_{channel}"])],
+    [
+        *_each(["", "rawdata/", "derivatives/<folders>"], ["{patient}/**/{patient}_{case}_<derived>"], _BIDS_KINDS),
+        *BIDS.masks,
+    ],
+)
 MASKS_ALONE = Family(
     "a folder of masks per case",
     [],
@@ -85,13 +99,21 @@ SLICES = Family(
     ["{patient}/<image_folder>/{case}", "<image_folder>/{patient}/{case}"],
     _each(["{patient}/<mask_folder>/", "<mask_folder>/{patient}/"], ["{case}", "{case}<_><mask>"]),
 )
+_VISITS = Family(
+    "images beside masks, with a folder per patient",
+    _each(["<image_folder>/{patient}/{case}"], ["", "/{channel}", "<_>{channel}"]),
+    ["<mask_folder>/{case}", *_each(["<mask_folder>/{patient}/{case}"], ["", "<_><mask>", "/<mask>", "/{label}"])],
+)
+SEQUENCE_FOLDERS = Family("a folder per patient and sequence", ["{case}/{channel}/*"], PATIENTS.masks)
 BUILT_IN = (
     BIDS,
+    BIDS_RUNS,
     replace(_BESIDE, images=[*_BESIDE.images, "{channel}/{case}", "{channel}/{case}<_>{channel}"]),
     PATIENTS,
     replace(PATIENTS.under("{patient}/"), name="a folder per patient and scan"),
     Family("a folder per patient, with several scans", ["{patient}/{case}"], _each(["{patient}/"], _IN_ONE_FOLDER)),
     ONE_FOLDER,
+    _VISITS,
 )
 
 
@@ -124,7 +146,8 @@ class Names:
     def may_be_aid(self, name: str) -> bool:
         """Tell whether a mask's name says what it outlines, and that is no tumour, scan or declared label."""
         declared = re.findall("[a-z]{3,}", " ".join(self.labels.names if self.labels else ()).lower())
-        words = [word for word in re.findall(r"[^\W_]+", name.lower()) if not has_word("masks", word)]
+        words = re.findall(r"[^\W_]+", name.lower())
+        words = [word for word in words if not has_word("masks", word) and not _VERSIONS.fullmatch(word)]
         is_target = re.search("|".join([_TARGETS, *declared]), name.lower())
         return bool(words) and not is_target and not any(map(self.is_scan, words))
 
@@ -133,7 +156,7 @@ class Names:
 
     def _is_label(self, name: str) -> bool:
         return any(
-            matches(text, name) or mask_file_name(text).casefold() == f"{name}.nii.gz".casefold()
+            matches(text, name) or spelling(mask_file_name(text)) == spelling(f"{name}.nii.gz")
             for label in (self.labels.labels if self.labels else ())
             for text in (label.name, label.roi.name or label.name, *label.roi_names)
         )
@@ -210,7 +233,8 @@ def _sorted(name: str, as_scans: Readings, as_masks: Readings, names: Names, kno
         return match.case in scanned, explained, -unexplained(match, names.is_label), declared, len(match.case)
 
     def as_scan(match: Match) -> tuple[int, ...]:
-        explained, paired = not match.name or names.is_scan(match.name), match.case in ids
+        paired = match.case in ids
+        explained = not match.name or names.is_scan(match.name) or (paired and len(names.channels) > 1)
         _, fit = (match.name and names.channel_of(match.name)) or (0, 0)
         # Where no mask settles the id, p1_ct is a whole id for one channel, but p1_t1 is a channel of several.
         split = 0 if paired else 4 if is_number(match.name) else fit if len(names.channels) > 1 else 0
@@ -218,9 +242,18 @@ def _sorted(name: str, as_scans: Readings, as_masks: Readings, names: Names, kno
 
     scanned = {each.case for own in as_scans.values() for each in own if not each.name or names.is_scan(each.name)}
     scanned = scanned or {each.case for own in as_scans.values() for each in own}
+    spellings = defaultdict(list)
+    for case in scanned:
+        spellings[unpadded(case)].append(case)
+
+    def as_scanned(match: Match) -> Match:
+        """Give a mask the id of its scan, where that is padded or spelt otherwise."""
+        alike = [] if match.case in scanned else spellings[unpadded(match.case)]
+        return replace(match, case=alike[0]) if len(alike) == 1 else match
+
     masks = {}
     for path, readings in as_masks.items():
-        best = max(readings, key=as_mask)
+        best = max(map(as_scanned, readings), key=as_mask)
         rest = (len(each.case) + unexplained(each, names.is_scan) for each in as_scans.get(path, ()))
         # A file that fits both kinds of pattern is read by the one that leaves less of its name open.
         closer = len(best.case) + unexplained(best, names.is_label) <= min(rest, default=0)

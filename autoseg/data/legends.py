@@ -8,7 +8,7 @@ import numpy as np
 from autoseg.core.labels import LabelSet, combinations_of, run_ends
 from autoseg.data.mask_files import MaskFile
 from autoseg.data.named_masks import can_overlap, list_masks
-from autoseg.io.names import spelling
+from autoseg.io.names import find_name, spelling
 
 
 def share_names(legend: LabelSet, labels: LabelSet) -> bool:
@@ -32,8 +32,7 @@ def with_legend(prediction: MaskFile | None, legend: LabelSet | None, labels: La
 def masks_by_name(label_map: np.ndarray, own: LabelSet, labels: LabelSet) -> list[np.ndarray]:
     """Give a mask for each of `labels` from a map in the values of `own`."""
     by_name = {label.name: label for label in own.labels}
-    spelt = {spelling(name): label for name, label in by_name.items()}
-    found = (by_name.get(name) or spelt.get(spelling(name)) for name in labels.names)
+    found = (by_name.get(find_name(name, by_name) or name) for name in labels.names)
     return [label.mask(label_map) if label else np.zeros(label_map.shape, bool) for label in found]
 
 

@@ -51,6 +51,14 @@ class MaskFile:
             return cls(masks.folder, case=case, id=id, structures=masks)
         return cls(masks, case=case, id=id)
 
+    @classmethod
+    def label_of(cls, case: Case) -> MaskFile:
+        if drawing := case.drawing:
+            return cls(drawing.source.path, drawing.source, case.series[drawing.channel], case.series[0], drawing)
+        if case.label is None:
+            raise ValueError(f"the case {case.id} has no label")
+        return cls.of(case.id, case.label, case)
+
     @property
     def masks(self) -> MaskSource:
         return self.structures or self.path

@@ -12,7 +12,7 @@ from autoseg.core.errors import InputError, first_few
 from autoseg.core.geometry import Grid, canonical
 from autoseg.core.labels import LabelSet
 from autoseg.data import named_masks
-from autoseg.data.cases import Scan, mask_files, read_scan
+from autoseg.data.cases import Case, Scan, mask_files, read_scan
 from autoseg.data.dataset import Dataset, find_test_cases, is_dataset, open_dataset, read_description
 from autoseg.data.dataset_labels import allowing_overlaps, infer_labels
 from autoseg.data.layouts import Names
@@ -27,7 +27,7 @@ from autoseg.io.description import Description
 from autoseg.io.faults import read_each
 from autoseg.io.header import ImageHeader
 from autoseg.io.images import KNOWN_EXTENSIONS, PICTURES, extension_of, is_in_pixels
-from autoseg.io.names import spelling
+from autoseg.io.names import spelling, unpadded
 from autoseg.io.patterns import has_word
 from autoseg.io.viewers import read_legend
 
@@ -188,6 +188,15 @@ def compare(references: Path, predictions: Path, labels: LabelSet | None = None)
     return Comparison(labels, by_id, patients, notes, channels, description.labels_on_image_grid)
 
 
+def compare_cases(dataset: Dataset, cases: Sequence[Case], contours: Mapping[str, Path]) -> Comparison:
+    """Pair a dataset's labelled cases with the label maps that a model of that dataset drew for them."""
+    predictions = {case: MaskFile(path, legend=dataset.labels) for case, path in contours.items()}
+    pairs = {case.id: Pair(MaskFile.label_of(case), predictions.get(case.id)) for case in cases}
+    files = [pair.reference.masks for pair in pairs.values() if not pair.reference.source]
+    labels, patients = allowing_overlaps([], dataset.labels, [], files), dataset.patients_of(cases)
+    return Comparison(labels, pairs, patients, [], dataset.channels, dataset.labels_on_image_grid)
+
+
 def _with_complete_references(pairs: list[Pair], labels: LabelSet, faults: list[str], notes: list[str]) -> list[Pair]:
     complete = dict(read_each(lambda pair: (pair, is_complete(pair.reference.masks, labels)), pairs, faults))
     notes += [
@@ -257,13 +266,13 @@ def _pair(references: Sequence[MaskFile], predictions: Sequence[MaskFile], as_gi
 
 
 def match_names(references: Iterable[str], predictions: Iterable[str]) -> dict[str, str]:
-    """Match equal names, and then names without suffixes such as _seg or _0000, which tools add to a case's name."""
+    """Match equal names, and then names without their leading zeros and suffixes such as _seg or _0000."""
     unmatched = set(references), set(predictions)
     matches = {name: name for name in unmatched[0] & unmatched[1]}
     groups: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for side, names in enumerate(unmatched):
         for name in sorted(names - set(matches)):
-            groups[without_kind(name)][side].append(name)
+            groups[unpadded(without_kind(name))][side].append(name)
     for cases, candidates in groups.values():
         if len(cases) == len(candidates) == 1:
             matches[cases[0]] = candidates[0]
@@ -288,13 +297,14 @@ def _list_references(references: Path, labels: LabelSet | None) -> tuple[list[li
         dataset = open_dataset(references)
         has_tests = (references / "labelsTs").is_dir() or (dataset.stated_layout and dataset.stated_layout.test_labels)
         groups = dataset.cases, find_test_cases(dataset) if has_tests else []
-        return [[MaskFile.of(case.id, case.label, case) for case in cases if case.label] for cases in groups], dataset
+        return [[MaskFile.label_of(case) for case in cases if case.label] for cases in groups], dataset
     places = [references / name for name in _LABEL_FOLDERS if (references / name).is_dir()] or [references]
     return [_list_images(place, Names((), labels)) for place in places], None
 
 
 def _list_images(path: Path, names: Names, known: Collection[str] = ()) -> list[MaskFile]:
     if not (found := list_masks(path, names, known)):
+        folders.require_no_jpeg(path, ())
         raise InputError(f"{path} is not a mask, and holds none. Give {KNOWN_EXTENSIONS}, RTSTRUCT or SEG files.")
     return found
 

@@ -1,6 +1,7 @@
 """Makes cases of the files that a layout has sorted: each with its channels in order, and its mask."""
 
 import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -12,9 +13,10 @@ from autoseg.data.exclusions import Exclusions
 from autoseg.data.layouts import Names, Sorted, is_number
 from autoseg.io import folders
 from autoseg.io.description import CaseFiles
-from autoseg.io.images import extension_of
+from autoseg.io.faults import read_each
+from autoseg.io.images import count_channels, extension_of
 from autoseg.io.names import Channel
-from autoseg.io.patterns import Match
+from autoseg.io.patterns import Match, has_word
 
 
 def listed_cases(root: Path, listed: Mapping[str, CaseFiles], exclusions: Exclusions) -> list[Case]:
@@ -94,7 +96,14 @@ class Scans:
             for case in self._alone(name, own, separate, faults) or [self._case(name, own, chosen, faults)]:
                 if (earlier := cases.setdefault(case.id, case)) is not case:
                     faults.append(folders.same_case_fault(earlier.images[0], case.images[0]))
-        return sorted(cases.values(), key=lambda case: case.id)
+        return [cases[name] for name in sorted(cases) if not self._is_time_series(cases[name], cases)]
+
+    def _is_time_series(self, case: Case, ids: Collection[str]) -> bool:
+        """Tell whether a file such as p1_4d is the series that the frames beside it were taken from."""
+        named = re.fullmatch(r"(.+[-_. ])(?:4d|cine)", case.id, re.IGNORECASE)
+        if not named or case.id in self._labelled or sum(each.startswith(named[1]) for each in ids) < 2:
+            return False
+        return any(count > self._count for count in read_each(count_channels, case.images, []))
 
     def _channel_of_names(self, images: Sequence[Match]) -> dict[str, tuple[int, int]]:
         """Give the channel and the fit of each name. A loose fit counts only if no file names that channel better."""
@@ -102,7 +111,7 @@ class Scans:
         fitting = {name: found for name in names if (found := self._names.channel_of(name))}
         sure = {index for index, fit in fitting.values() if fit > 1}
         if self._count == 1 and not any(not each.name or self._names.is_scan(each.name) for each in images):
-            return dict.fromkeys(names, (0, 1))
+            return dict.fromkeys([name for name in names if not has_word("masks", name)] or names, (0, 1))
         return {name: (index, fit) for name, (index, fit) in fitting.items() if fit > 1 or index not in sure}
 
     def _alone(self, name: str, own: Sequence[Match], separate: bool | None, faults: list[str]) -> list[Case]:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from autoseg.data.layouts import Family, Names, differ_in_number, is_by_product
 from autoseg.io.folders import slicer_extension
-from autoseg.io.names import Channel
+from autoseg.io.names import Channel, unpadded
 from autoseg.io.patterns import has_word, path_text
 
 _SAMPLE = 400
@@ -60,7 +60,7 @@ def guess_layout(root: Path, files: Sequence[Path], names: Names) -> Guess | Non
 
     masks = sorted(set(structures.values())) or worded[:1]
     if not structures and worded:
-        is_sure &= len(worded) == 1 and not re.search("pred|auto", worded[0], re.IGNORECASE)
+        is_sure &= len(worded) == 1 and not has_word("prediction", worded[0])
         is_sure &= not is_by_product(worded[0], "", names) and not differ_in_number(worded[0], " ".join(scans))
         mask_name = worded[0].rpartition("/")[2].replace("{case}", "")
         is_sure &= not names.may_be_aid(mask_name) or all(_names_a_scan(parts[shape]) for shape in spare)
@@ -74,13 +74,14 @@ def _shared_shapes(root: Path, files: Sequence[Path], names: Names) -> dict[str,
     exact = defaultdict[str, dict[str, Path]](dict)
     for path in files:
         for case, shape in _readings(path_text(root, path)):
-            exact[shape + (slicer_extension(path) or "")][case] = path
+            if not _is_name(case, names):
+                exact[shape + (slicer_extension(path) or "")][unpadded(case)] = path
     loose = defaultdict[str, list[tuple[str, Path]]](list)
-    for shape, own in exact.items():  # A date or a serial number may differ from file to file.
+    for shape, own in _with_batches_joined(exact).items():  # A date or a serial number may differ from file to file.
         loose[shape if len(own) > 1 else re.sub(r"\d\d+", "*", shape)] += own.items()
     shapes, files_of = {}, defaultdict[str, set[Path]](set)
     for shape, found in loose.items():
-        if len(found) == len(dict(found)) > 1 and len(own := {c: p for c, p in found if not _is_name(c, names)}) > 1:
+        if len(found) == len(own := dict(found)) > 1:
             shapes[shape] = own
             for case, path in own.items():
                 files_of[case].add(path)
@@ -94,6 +95,21 @@ def _shared_shapes(root: Path, files: Sequence[Path], names: Names) -> dict[str,
 
     ids = shapes[max(shapes, key=merit)].keys() if shapes else set[str]()
     return {shape: min(own.values()) for shape, own in sorted(shapes.items()) if 2 * len(own.keys() & ids) > len(own)}
+
+
+def _with_batches_joined(shapes: Mapping[str, dict[str, Path]]) -> dict[str, dict[str, Path]]:
+    """Make one shape of those whose folders are numbered, as part1 and part2 are, and hold different cases."""
+    batches, joined = defaultdict(list), dict(shapes)
+    for shape, own in shapes.items():
+        if len(own) > 1:
+            batches[re.sub(r"\d+(?=.*/)", "*", shape)].append(shape)
+    for starred, alike in batches.items():
+        cases = {case: path for shape in alike for case, path in shapes[shape].items()}
+        if len(alike) > 1 and len(cases) == sum(len(shapes[shape]) for shape in alike):
+            for shape in alike:
+                del joined[shape]
+            joined[starred] = cases
+    return joined
 
 
 def _readings(text: str) -> Iterator[tuple[str, str]]:

@@ -24,14 +24,17 @@ def recognise(root: Path, files: Sequence[Path], names: Names) -> list[Sorted]:
     are_pictures = all(extension_of(path) in PICTURES for path in files)
     families = (layouts.SLICES, *layouts.BUILT_IN) if are_pictures else layouts.BUILT_IN
     fitting = [found for family in families if _is_plausible(found := fit_family(root, files, family, names))]
-    if not any(each.pairs for each in fitting):
-        fitting += _in_subfolders(root, files, names)
+    fitting += _in_subfolders(root, files, names, max((len(each.pairs) for each in fitting), default=0))
+    derived = [] if any(each.pairs for each in fitting) else derive(root, files, names)
+    if not derived and not any(each.pairs for each in fitting):
+        by_sequence = fit_family(root, files, layouts.SEQUENCE_FOLDERS, names)
+        fitting += [by_sequence] if names_channels(by_sequence, names) else []
     fitting.sort(key=lambda each: (-len(each.pairs), not names_channels(each, names), -len(scan_ids(each, names))))
     distinct = fitting[:1]
     for each in fitting[1:]:
         if each.pairs and {m.path for m in each.masks}.isdisjoint(m.path for other in distinct for m in other.masks):
             distinct.append(each)
-    if any(each.pairs for each in distinct) or not (derived := derive(root, files, names)):
+    if not derived:
         return distinct
     is_clear = names_channels if len(names.channels) > 1 else scan_ids
     return distinct if distinct and is_clear(distinct[0], names) and not derived[0].pairs else derived
@@ -47,12 +50,12 @@ def derive(root: Path, files: Sequence[Path], names: Names) -> list[Sorted]:
     return [] if files or len({bool(each.pairs) for each in found}) > 1 else found
 
 
-def _in_subfolders(root: Path, files: Sequence[Path], names: Names) -> list[Sorted]:
-    """Look for a dataset in each folder such as data or train."""
+def _in_subfolders(root: Path, files: Sequence[Path], names: Names, paired: int) -> list[Sorted]:
+    """Look in each folder such as data or train for a dataset of more cases than are `paired` already."""
     below = defaultdict(list)
     for path in files:
         below[path.parts[len(root.parts)]].append(path)
-    if len(below) > _MOST_COHORTS:
+    if not paired <= len(below) <= _MOST_COHORTS:
         return []
     inner = (
         fit_family(root, own, family.under(f"{folder}/"), names)
@@ -60,7 +63,7 @@ def _in_subfolders(root: Path, files: Sequence[Path], names: Names) -> list[Sort
         for family in (layouts.NNUNET, *layouts.BUILT_IN)
         if not (root / folder / "dataset.json").exists()
     )
-    found = [each for each in inner if each.pairs and _is_plausible(each)]
+    found = [each for each in inner if len(each.pairs) > paired and _is_plausible(each)]
     scans = {each.images[0].path.parts[len(root.parts)]: len(each.pairs) for each in reversed(found)}
     are_patients = len(below) > 1 and all(map(could_name_patient, below)) and not are_cohorts(scans)
     return [] if are_patients else found
@@ -68,6 +71,8 @@ def _in_subfolders(root: Path, files: Sequence[Path], names: Names) -> list[Sort
 
 def _is_plausible(found: Sorted) -> bool:
     """Reject folders such as train and test as patients: they have no number, are few, and hold many scans."""
+    if any(each.name and layouts.is_generic(each.case) and "{channel}/" in each.pattern for each in found.images):
+        return False  # In CT_007/scan, the folder is the case.
     scans = Counter(patient for patient, _ in {(each.patient, each.case) for each in found.images} if patient)
     if len(scans) == 1 and len(found.pairs) > 1 and found.name != layouts.BIDS.name:
         return False  # One folder around all the cases, such as Task01.

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from autoseg.core.errors import InputError, first_few
+from autoseg.io.names import find_name
 
 TOLERANCE_MM = 2.0
 
@@ -29,9 +30,8 @@ def parse_tolerances(entries: Iterable[str]) -> tuple[float, dict[str, float]]:
 
 
 def tolerances_of(names: Sequence[str], others_mm: float, given: Mapping[str, float]) -> dict[str, float]:
-    """Give each label's tolerance. The `given` names may be in any letter case."""
-    spellings = {name.casefold(): name for name in names}
-    found = {name if name in names else spellings.get(name.casefold(), name): mm for name, mm in given.items()}
+    """Give each label's tolerance. The `given` names may be in another letter case or spelling."""
+    found = {find_name(name, names) or name: mm for name, mm in given.items()}
     if unknown := [name for name in found if name not in names]:
         raise InputError(f"--tolerance names {first_few(unknown)}, but the labels are {', '.join(names)}.")
     if len(found) < len(given):

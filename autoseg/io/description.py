@@ -25,6 +25,7 @@ from autoseg.core.errors import InputError, first_few
 from autoseg.core.labels import Absent, Label, LabelSet, RoiSettings
 from autoseg.io.folders import normal_id
 from autoseg.io.limits import MAX_CHANNELS, MAX_LABEL_VALUES
+from autoseg.io.names import find_name, spelling
 from autoseg.io.patterns import placeholders
 
 IGNORE = "ignore"
@@ -190,7 +191,7 @@ class Description(BaseModel):
         """Return the places of the optional channels among `channels`."""
         indices = set()
         for given in _as_list(self.optional_channels):
-            named = {index for index, name in enumerate(channels) if name.casefold() == given.strip().casefold()}
+            named = {index for index, name in enumerate(channels) if spelling(name) == spelling(given)}
             if not (found := named or {index for index in range(len(channels)) if str(index) == given.strip()}):
                 raise self._fault(f"optional_channels: {given} is not among the channel_names: {first_few(channels)}")
             indices |= found
@@ -198,19 +199,23 @@ class Description(BaseModel):
             raise self._fault("optional_channels: the only channel cannot be optional")
         return tuple(sorted(indices))
 
-    def roi_settings(self, name: str) -> RoiSettings:
-        own = next((own for key, own in self.rois.items() if key.casefold() == name.casefold()), RoiSettings())
-        own = self.rois.get(name, own)
+    def roi_settings(self, name: str, names: Sequence[str]) -> RoiSettings:
+        """Give the settings of one of the labels `names`."""
+        keys = [key for key in self.rois if find_name(key, names) == name]
+        if len(keys) > 1:
+            raise self._fault(f"rois: {' and '.join(keys)} name one label")
+        own = self.rois[keys[0]] if keys else RoiSettings()
         return own if "absent" in own.model_fields_set else own.model_copy(update={"absent": self.absent})
 
     def with_settings(self, inferred: LabelSet) -> LabelSet:
         """Give labels that were not declared their `absent` and `rois`."""
         self._require_rois_among(inferred.names)
-        labels = (label.model_copy(update={"roi": self.roi_settings(label.name)}) for label in inferred.labels)
+        names = inferred.names
+        labels = (label.model_copy(update={"roi": self.roi_settings(label.name, names)}) for label in inferred.labels)
         return inferred.model_copy(update={"labels": tuple(labels)})
 
     def _require_rois_among(self, names: Sequence[str]) -> None:
-        if unknown := [key for key in self.rois if key.casefold() not in map(str.casefold, names)]:
+        if unknown := [key for key in self.rois if find_name(key, names) is None]:
             raise self._fault(f"rois: {unknown[0]} is not among the labels: {first_few(names)}")
 
     def label_set(self) -> LabelSet | None:
@@ -244,7 +249,7 @@ class Description(BaseModel):
                 value=value,
                 members=members,
                 roi_names=roi_names.get(name, ()),
-                roi=self.roi_settings(name),
+                roi=self.roi_settings(name, list(structures)),
             )
             for (name, members), value in zip(structures.items(), values, strict=True)
         ]

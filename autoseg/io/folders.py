@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from autoseg.core.errors import InputError
@@ -82,6 +82,17 @@ def _is_beside_contours(folder: Path) -> bool:
 
 def _is_loop(folder: Path) -> bool:
     return folder.is_symlink() and folder.parent.resolve().is_relative_to(folder.resolve())
+
+
+def require_no_jpeg(folder: Path, files: Sequence[Path]) -> None:
+    """Refuse a folder in which no case was found, if JPEG files are the likely cause. `files` are its image files."""
+    if folder.is_dir() and all(extension_of(path) in PICTURES for path in files):
+        jpegs = sorted(path for path in folder.rglob("[!.]*") if path.suffix.lower() in (".jpg", ".jpeg"))
+        if jpegs and 2 * len(jpegs) >= len(files):
+            raise InputError(
+                f"{folder} holds {len(jpegs)} JPEG file(s), such as {jpegs[0]}. JPEG is not read, since its "
+                "compression alters a mask's values. Convert the images to PNG, and export the masks as PNG."
+            )
 
 
 def same_case_fault(first: Path, second: Path) -> str:

@@ -56,6 +56,19 @@ def spelling(name: str) -> str:
     return re.sub(r"(?<=[^\W\d])_(?=\w)|(?<=\w)_(?=[^\W\d])", "", parted).casefold()
 
 
+def find_name(name: str, names: Collection[str]) -> str | None:
+    """Find the one of `names` that is meant: the same, or else the only one in another letter case or spelling."""
+    for key in (str, str.casefold, spelling):
+        if found := [each for each in names if key(each) == key(name)]:
+            return found[0] if len(found) == 1 else None
+    return None
+
+
+def unpadded(case: str) -> str:
+    """Give what the ids case_007, Case-7 and case7 have in common."""
+    return re.sub(r"(?<!\d)0+(?=\d)", "", spelling(case))
+
+
 def _normalised(text: str) -> str:
     text = text.lower()
     for spellings, word in _SPELLINGS.items():

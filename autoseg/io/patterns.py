@@ -13,10 +13,12 @@ WORDS = {
     "_": r"[-_. ]+",
     "any": r"(?:[^/]*?[-_. ])??",
     "folders": r"(?:[^/]+/)*?",
+    "derived": r"(?:(?!(?:ses|task|acq|ce|rec|dir|run)-)[^/_]+_)*?",
     "type": "anat|ct|pet|dwi|perf",
     "image": r"(?:im(?:age|aging|g)?|vol(?:ume)?|scan|data|raw|input)",
     "mask": r"(?:d?seg(?:mentation|m)?|ma?sk|label(?:[-_]?map)?|lbl|gt|(?:ground[-_ ]?)?truth|annotation|contour|roi"
     r"|manual|oar|struct)s?",
+    "prediction": "pred(?:ict(?:ed|ion))?s?|auto(?:matic|seg|contour)?s?|inference",
 }
 """The built-in patterns write `<mask>` for any of the usual words for a mask, and so on."""
 WORDS["images"] = rf"(?:{WORDS['image']}|original)s?"
@@ -120,4 +122,4 @@ _compiled = lru_cache(maxsize=1024)(_Pattern)
 
 def has_word(kind: str, text: str) -> bool:
     """Tell whether one of the usual words of that kind, such as those for a mask, stands in the text."""
-    return bool(re.search(rf"(?<![a-z]){WORDS[kind]}(?:t[rs])?(?![a-z])", text, re.IGNORECASE))
+    return bool(re.search(rf"(?<![a-z])(?:{WORDS[kind]})(?:t[rs])?(?![a-z])", text, re.IGNORECASE))

@@ -69,6 +69,16 @@ def test_rois_are_compared_by_name_and_may_overlap_in_any_way(tmp_path):
     assert np.array_equal(masks(tmp_path / "r", tmp_path / "p"), expected)
 
 
+@pytest.mark.parametrize("labels", [None, ["Spinal Cord", "GTV"]])
+def test_the_two_sides_may_space_a_name_differently(tmp_path, labels):
+    images = Images().write(tmp_path / "r")
+    put(tmp_path / "r", "rtstruct", images, **{"Spinal Cord": TRUE, "GTV": WIDE})
+    (tmp_path / "p").mkdir()
+    put(tmp_path / "p", "rtstruct", images, spinal_cord=FOUND, GTV=WIDE)
+    expected = [[filled(TRUE), filled(WIDE)], [filled(FOUND), filled(WIDE)]]
+    assert np.array_equal(masks(tmp_path / "r", tmp_path / "p", labels), expected)
+
+
 def test_unclear_names_are_refused_until_labels_settle_them(tmp_path):
     images = Images().write(tmp_path / "r")
     put(tmp_path / "r", "rtstruct", images, Body=WIDE, GTV_Mass=TRUE)

@@ -5,10 +5,12 @@ import re
 import zipfile
 from pathlib import Path
 
+import nibabel as nib
 import numpy as np
 import pytest
 from dataset_builders import MASK, build, files, placed
 from dicom_builders import Images, describe
+from PIL import Image
 
 import autoseg
 from autoseg.core.errors import InputError
@@ -93,6 +95,12 @@ LAYOUTS = [
     ("CT", "Case0#", "Case0#_segmentation", "Case0#"),
     ("CT", "volume-#", "segmentation-#", "#"),
     ("CT", "data/P#/ct", "data/P#/seg", "P#"),
+    ("CT", "imagesTr/case_#_0000", "labelsTr/Case-00#", "case_#"),
+    ("CT", "images/img#", "labels/label00#", "#"),
+    ("CT", "images/P#/visit1", "masks/P#/visit1", "P#_visit1"),
+    ("CT", "P#/ct", "P#/gtv P#/parotid-l", "P#"),
+    ("T2 ADC", "images/1#/1#_70#_t2w images/1#/1#_70#_adc images/1#/1#_70#_sag", "labels/1#_70#", "1#_70#"),
+    ("T2 T1", "P#/t2/#_tse P#/t1/x#0_mprage", "P#/seg", "P#"),
     ("T1 FLAIR", f"{BIDS}_T1w {BIDS}_acq-x_FLAIR", f"derivatives/manual/{BIDS}_desc-tumour_dseg", "sub-0#_ses-a"),
     ("T2", "rawdata/sub-#/anat/sub-#_T2w", "derivatives/sub-#/sub-#_msk", "sub-#"),
     (
@@ -165,6 +173,83 @@ def test_a_mask_that_names_no_label_is_not_preferred_to_a_file_that_may_be_one(t
     assert_read(open_dataset(tmp_path), "P#")
 
 
+def one_structure(root, scan, mask):
+    names = {f"{name.replace('#', str(person))}.nii" for person in PEOPLE for name in (scan, mask)}
+    return build(root, dict.fromkeys(names, placed(MASK)), {"labels": {"GTV": 1}})
+
+
+@pytest.mark.parametrize(
+    ("scan", "mask"),
+    [("P#/ct", "P#/Heart_mask"), ("p#", "p#_mask_Pons"), ("images/p#", "masks/p#_Heart"), ("P#/a/ct", "P#/b/seg_Pons")],
+)
+def test_a_lone_mask_of_another_structure_is_not_taken_for_the_label(tmp_path, scan, mask):
+    with pytest.raises(InputError, match=r"is named as a mask of (heart|pons)") as refusal:
+        open_dataset(one_structure(tmp_path, scan, mask))
+    (lines,) = stated(str(refusal.value))
+    assert len(open_dataset(build(tmp_path, {}, {"labels": {"GTV": 1}} | lines)).cases) == len(PEOPLE)
+
+
+@pytest.mark.parametrize("mask", ["final_seg", "tumour_mask", "sarcoma_mask", "ct_mask", "Segmentation_2"])
+def test_a_lone_mask_whose_name_says_no_other_structure_is_the_label(tmp_path, mask):
+    assert open_dataset(one_structure(tmp_path, "P#/ct", f"P#/{mask}")).cases[0].label == tmp_path / f"P1/{mask}.nii"
+
+
+def test_a_label_map_may_be_named_after_the_whole_of_its_parts(tmp_path):
+    assert_read(open_dataset(fill(tmp_path, ["P#/ct"], ["P#/neck_mask"], {"labels": LABELS})), "P#")
+
+
+def test_a_cine_series_beside_its_frames_is_no_case(tmp_path):
+    for frame in ("01", "1#"):
+        fill(tmp_path, [f"p#/p#_frame{frame}"], [f"p#/p#_frame{frame}_gt"])
+    build(tmp_path, {f"p{n}/p{n}_4d.nii": nib.Nifti1Image(np.ones((4, 4, 4, 5)), np.eye(4)) for n in PEOPLE})
+    ids = [f"p{n}_frame{frame}" for n in PEOPLE for frame in ("01", f"1{n}")]
+    assert [case.id for case in open_dataset(tmp_path).cases] == ids
+    assert [case.id for case in find_input(tmp_path, [Channel.named("MRI")]).cases] == ids
+    with pytest.raises(InputError, match=r"p1_4d\.nii has no label"):
+        open_dataset(build(tmp_path, {"p1/p1_4d.nii": placed(MASK)}))
+
+
+@pytest.mark.parametrize(
+    ("scan", "mask", "case"),
+    [
+        (f"{BIDS}_run-@_T1w", f"derivatives/labels/{BIDS}_run-@_T1w_seg", "sub-0#_ses-a_run-@"),
+        ("sub-#/anat/sub-#_run-@_T1w", "derivatives/sub-#/anat/sub-#_run-@_desc-x_dseg", "sub-#_run-@"),
+        ("images/P#/visit@/t1", "masks/P#/visit@", "P#_visit@"),
+    ],
+)
+def test_each_run_or_visit_is_a_case_of_its_patient(tmp_path, scan, mask, case):
+    for run in "12":
+        fill(tmp_path, [scan.replace("@", run)], [mask.replace("@", run)], {"modality": "T1w"})
+
+    def spelt(text, person, run):
+        return text.replace("#", str(person)).replace("@", run)
+
+    dataset, runs = open_dataset(tmp_path), [(person, run) for person in PEOPLE for run in "12"]
+    assert dataset.recorded_patients == {spelt(case, n, run): spelt(case, n, "1") for n, run in runs}
+    paths = [[tmp_path / f"{spelt(text, *each)}.nii" for text in (scan, mask)] for each in runs]
+    assert [[*each.images, each.label] for each in dataset.cases] == paths
+    assert open_dataset(build(tmp_path, {}, stated(dataset.layout)[0] | {"modality": "T1w"})).cases == dataset.cases
+
+
+def test_scans_in_numbered_batches_are_refused_with_one_line_for_all(tmp_path):
+    for batch, people in (("part1", [3, 4]), ("part2", [5, 6])):
+        fill(tmp_path, [f"{batch}/volume-#"], ["segmentations/segmentation-#"], people=people)
+    with pytest.raises(InputError) as refusal:
+        open_dataset(tmp_path)
+    assert [case.id for case in open_dataset(build(tmp_path, {}, *stated(str(refusal.value)))).cases] == list("3456")
+
+
+@pytest.mark.parametrize(("scan", "mask"), [("images/#.jpg", "masks/#.png"), ("imagesTr/#.JPG", "labelsTr/#.jpeg")])
+def test_jpeg_files_are_named_as_the_cause(tmp_path, scan, mask):
+    for path in (tmp_path / name.replace("#", f"p{person}") for name in (scan, mask) for person in PEOPLE):
+        path.parent.mkdir(exist_ok=True)
+        Image.fromarray(MASK[3]).save(path)
+    with pytest.raises(InputError, match="JPEG is not read"):
+        open_dataset(tmp_path)
+    with pytest.raises(InputError, match="JPEG is not read"):
+        find_input((tmp_path / scan).parent, [Channel.named("CT")])
+
+
 def test_a_lacking_sequence_is_never_replaced_by_another(tmp_path):
     description = {"channel_names": ["FLAIR", "T1"], "labels": LABELS}
     fill(tmp_path, ["P#/flair", "P#/t1", "P#/t1ce"], ["P#/seg"], description)
@@ -189,6 +274,9 @@ def test_a_lacking_sequence_is_never_replaced_by_another(tmp_path):
         ("P#/x/ct", "P#/y/predicted_mask"),
         ("P#/P#_2#0_ct", "P#/drawn/P#_3#0_seg"),
         ("P#/ct", "P#/body_mask"),
+        ("P#/ct", "P#/prediction_mask"),
+        ("images/p#", "masks/p#_pred"),
+        ("P#/imaging", "P#/majority_seg P#/union_seg"),
         ("train/images/p# test/images/q#", "train/labels/p# test/labels/q#"),
     ],
 )
@@ -313,6 +401,14 @@ def test_bids_subjects_are_patients(tmp_path):
         ("CT", "data/images/p1 data/images/p2", "", {"p1": "p1", "p2": "p2"}),
         ("T2 T1", "Ann/t1 Ann/t2 Bob/t1 Bob/t2 Cy/t1 Cy/t2", "", dict.fromkeys(("Ann", "Bob", "Cy"), "t2 t1")),
         ("T2 T1", "P1/t1/a P1/t2/b P2/t1/a P2/t2/b", "", {"P1": "b a", "P2": "b a"}),
+        ("T2 T1", "P1/t1/a P1/t2/b", "P1", {"P1": "b a"}),
+        ("T2 T1", "P1/t1/a P1/t2/b", "", {"P1": "b a"}),
+        ("T2 T1", "P1/T1/P1_T1 P1/T2/P1_T2 P1/seg/mask", "P1", {"P1": "P1_T2 P1_T1"}),
+        ("T1", "Ann/t1/image Ann/t2/image", "Ann", {"Ann": "image"}),
+        ("T2 T1", "pool/t1/p7 pool/t2/p7", "pool", {"p7": "p7 p7"}),
+        ("CT", "pool/CT_007/scan", "pool", {"CT_007": "scan"}),
+        ("CT", "P1/images/ct P1/masks/GTV", "P1", {"P1": "ct"}),
+        ("T1", "sub-1/ses-a/anat/sub-1_ses-a_T1w", "sub-1", {"sub-1_ses-a": "sub-1_ses-a_T1w"}),
         ("CT", "P1/P1 P1/GT", "P1", {"P1": "P1"}),
         ("T1 FLAIR", "Ann/3_t1_mprage Ann/4_t2_tse Ann/5_t2_flair_tra", "Ann", {"Ann": "3_t1_mprage 5_t2_flair_tra"}),
         ("CT", "a_ct b_ct", "", {"a_ct": "a_ct", "b_ct": "b_ct"}),
@@ -329,7 +425,9 @@ def test_input_for_prediction_is_read_in_the_same_way(tmp_path, channels, names,
     assert {case.id: " ".join(path.stem for path in case.images) for case in cases if not case.faults} == expected
 
 
-@pytest.mark.parametrize("predicted", ["p#", "p#/GTV p#/Parotid_L", "p#/pred", "p#/segmentations/seg", "volume-p#"])
+@pytest.mark.parametrize(
+    "predicted", ["p#", "p#/GTV p#/Parotid_L", "p#/pred", "p#/segmentations/seg", "volume-p#", "P00#"]
+)
 @pytest.mark.parametrize("reference", ["p#_gt", "p#/GTV p#/Parotid_L", "p#/seg"])
 def test_masks_alone_are_scored_in_any_layout(tmp_path, reference, predicted):
     fill(tmp_path / "r", [], reference.split(), {"labels": LABELS})

@@ -16,7 +16,10 @@ from study_builders import APART, CTV, GTV, study
 import autoseg
 from autoseg.core.errors import InputError
 from autoseg.core.geometry import Grid, Volume
-from autoseg.data.dataset import open_dataset, read_case
+from autoseg.data.dataset import find_test_cases, open_dataset, read_case
+from autoseg.data.mask_pairing import compare_cases
+from autoseg.evaluation.comparison import score_pairs
+from autoseg.evaluation.tolerance import tolerances_of
 from autoseg.io import regrid
 from autoseg.io.description import Description
 from autoseg.io.viewers import SLICER_TABLE, colour_tables
@@ -278,6 +281,29 @@ def test_a_models_label_map_is_scored_by_its_own_values_on_another_dataset(tmp_p
     else:
         with pytest.raises(InputError, match="unclear which to compare"):
             autoseg.evaluate(tmp_path / "data", tmp_path / "out")
+
+
+@pytest.mark.parametrize("others", [0, 60])
+def test_a_test_cases_structures_overlap_as_no_training_cases_did(tmp_path, others):
+    root, names = tmp_path / "data", ["GTV", "cord", *(f"rib{number}" for number in range(others))]
+    as_files(root / "train", "a", {"GTV": GTV, "cord": APART})
+    as_files(root / "test", "b", {"GTV": GTV, "cord": ACROSS})
+    patterns = {"images": "/{case}/ct", "labels": "/{case}/masks/{label}"}
+    layout = {key: "train" + own for key, own in patterns.items()}
+    layout |= {f"test_{key}": "test" + own for key, own in patterns.items()}
+    dataset = open_dataset(described(root, labels=names, absent="empty", layout=layout))
+    save(contour := tmp_path / "out/b.nii.gz", placed(filled(GTV).astype(np.uint8)))
+    (scores,) = score_pairs(compare_cases(dataset, find_test_cases(dataset), {"b": contour}), ["b"], [2]).values()
+    assert (filled(GTV) & filled(ACROSS)).any() and [each.dice for each in scores[:2]] == [1, 0]
+
+
+def test_settings_find_their_label_in_any_spelling():
+    rois = {"spinal cord": {"absent": "empty"}, "GTV 1": {"absent": "exclude"}}
+    labels = Description(labels=["SpinalCord", "gtv1", "GTV_11"], rois=rois).label_set()
+    assert [label.roi.absent for label in labels.labels] == ["empty", "exclude", "refuse"]
+    assert list(tolerances_of(labels.names, 2, {"spinal_cord": 1, "GTV-11": 3}).values()) == [1, 2, 3]
+    with pytest.raises(ValueError, match="name one label"):
+        Description(labels=["SpinalCord", "gtv1"], rois=rois | {"spinalcord": {}})
 
 
 def test_an_experiment_keeps_the_values_that_it_gave_to_overlaps(tmp_path):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from autoseg.core.labels import Label
 from autoseg.io.dicom.elements import fitted
 from autoseg.io.dicom.series import Structure, StructureSet
+from autoseg.io.names import spelling
 
 _COMMON_NAME = re.compile(
     r"""(?: (?: [gcpibm]tv[pnmt]? | tumou?r | lesion | mass | primary | nod(?:es?|ule) | ln | metastas[ie]s | o?edema
@@ -22,6 +23,11 @@ def written_name(label: Label) -> str:
     return fitted(label.roi.name or label.name, 64).strip()
 
 
+def is_common_name(name: str) -> bool:
+    """Tell whether a name is made of the usual words for structures."""
+    return bool(_COMMON_NAME.fullmatch(name)) and len(re.findall(r"\d+", name)) < 2
+
+
 def label_names(structures: Sequence[Structure], sources: Sequence[StructureSet]) -> list[str]:
     """The names for labels that are inferred from ROIs, which are stored with every score and model.
 
@@ -31,9 +37,8 @@ def label_names(structures: Sequence[Structure], sources: Sequence[StructureSet]
     names: list[str] = []
     for structure in structures:
         name = structure.name
-        patients = {s.patient for s in sources if any(each.name.casefold() == name.casefold() for each in s.structures)}
-        is_common = _COMMON_NAME.fullmatch(name) and len(re.findall(r"\d+", name)) < 2
-        if not is_common and len(patients) < 2:
+        patients = {s.patient for s in sources if any(spelling(each.name) == spelling(name) for each in s.structures)}
+        if not is_common_name(name) and len(patients) < 2:
             name = f"ROI_{structure.number}"
         names.append(f"{name}_{len(names) + 1}" if name in names else name)
     return names

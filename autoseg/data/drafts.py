@@ -10,6 +10,7 @@ from autoseg.data import layouts, pairing
 from autoseg.data.cases import Case, MaskSource, StructureFiles, mask_files
 from autoseg.data.exclusions import Exclusions
 from autoseg.data.named_masks import list_masks
+from autoseg.data.sources import series_ids
 from autoseg.io import folders
 from autoseg.io.dicom.series import Drawing, Series
 from autoseg.io.images import read_texts
@@ -23,6 +24,10 @@ def find_drafts(root: Path, exclusions: Exclusions, faults: list[str]) -> dict[s
     """Give the masks in labelsTr by their cases' ids, without the excluded ones."""
     files = [path for path in folders.images_in(root, [DRAFTS]) if not exclusions.has_path(path)]
     masks = pairing.mask_sources(layouts.sort_files(root, files, _AS_WRITTEN, layouts.Names()), faults)
+    # With --folder-names, only the sources.csv beside a draft tells its scan.
+    for name, series in series_ids(root / DRAFTS).items():
+        if name in masks and series not in masks:
+            masks[series] = masks.pop(name)
     return {case: mask for case, mask in masks.items() if not exclusions.has(case)}
 
 

@@ -67,10 +67,10 @@ def use_log_scale(panel: Axes) -> None:
     panel.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
 
 
-def add_plot(plots: Plots, caption: str) -> Axes:
+def add_plot(plots: Plots, caption: str, left: float = 0.19) -> Axes:
     """Add a figure with fixed margins, since a computed layout takes as long as drawing."""
     plots[caption] = Figure((3.2, 2.72), dpi=130)
-    panel = plots[caption].add_axes((0.19, 0.17, 0.76, 0.79))
+    panel = plots[caption].add_axes((left, 0.17, 0.95 - left, 0.79))
     panel.spines[["top", "right"]].set_visible(False)
     panel.tick_params(labelsize=8)
     for axis in (panel.xaxis, panel.yaxis):

@@ -156,7 +156,7 @@ class EvaluationReport:
             if not label["cases"]:
                 continue
             reference, predicted = (np.array(self._values(name, index)) for name in ("reference_ml", "prediction_ml"))
-            panel = charts.add_plot(plots, label["name"])
+            panel = charts.add_plot(plots, label["name"], left=0.25)  # For signed figures of five digits.
             points = list(zip((reference + predicted) / 2, predicted - reference, strict=True))
             colour = charts.line_colours(self._names)[label["name"]]
             charts.draw_points(panel, [points], "Mean of both volumes, ml", "Predicted - reference, ml", [colour])

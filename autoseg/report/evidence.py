@@ -46,7 +46,7 @@ class Change:
         figures = f"On the same {len(self.pairs)} held-out case(s), Dice went from {before:.3f} to {now:.3f}"
         if self.interval is None:
             return f"The new model scores {'worse' if self.mean < 0 else 'no lower'}. {figures}, in one patient."
-        low, high = self.interval
+        low, high = np.clip(self.interval, -1, 1)
         if self.mean < 0:
             word = "is worse" if high < 0 else "scores worse, though that may be chance"
         else:

@@ -68,6 +68,8 @@ class Report:
         network = next(member.network for member in self.card.members if member.network != COARSE)
         runs = {name: list(folds.values()) for name, folds in evidence.histories.items()}
         curves = [run for fold, run in evidence.histories[network].items() if fold in held_out]
+        automatic = sorted(automatic_cases(self.fingerprint))
+        labelled = len(self.fingerprint.cases) - len(automatic)
         return render(
             "report.html",
             self.plan.in_pixels,
@@ -77,13 +79,13 @@ class Report:
             pictures=pictures,
             contour_dice=[review.dice for case in evidence.reviews for review in case],
             names=names,
+            labelled=labelled,
+            automatic=automatic,
             label_line_colours=charts.line_colours(names),
             network_colours=charts.line_colours(list(runs)),
             by_label=list(zip(*evidence.reviews, strict=True)),
             advice=time_advice(curves, self.plan.steps, evidence.lineage, evidence.change),
-            growth_plots=plots.growth_plots(
-                evidence, len(self.fingerprint.cases) - len(automatic_cases(self.fingerprint))
-            ),
+            growth_plots=plots.growth_plots(evidence, labelled),
             choices=plan_rows(self.plan),
             data_plots=plots.data_plots(self.fingerprint, self.plan),
             learning_plots=plots.learning_plots(runs),

@@ -101,3 +101,14 @@ def test_a_mask_of_a_study_that_has_structures_is_refused_rather_than_passed_ove
     write_image(tmp_path / "labelsTr" / f"{open_dataset(tmp_path).cases[0].id}.nii.gz", mask, HEADER)
     with pytest.raises(InputError, match="has an RTSTRUCT or SEG file too"):
         open_dataset(tmp_path)
+
+
+def test_a_draft_that_is_named_after_its_folder_labels_its_scan_beside_its_sources(unbroken, tmp_path):
+    data, (name,) = tmp_path / "dataset", read_card(unbroken / "model").labels.names
+    images, mask = study(data / "first", 0)
+    images.rtstruct(data / "first" / "structures.dcm", **{name: contours(images, mask)})
+    study(data / "imagesUnlabelled" / "second", 1)
+    (bare,) = open_dataset(data).unlabelled
+    autoseg.predict(unbroken, data / "imagesUnlabelled", tmp_path / "drafts", format="slicer", folder_names=True)
+    shutil.copytree(tmp_path / "drafts", data / "labelsTr")
+    assert {case.id: case.label.name for case in open_dataset(data).cases}[bare.id] == "second.seg.nrrd"

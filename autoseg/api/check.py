@@ -13,7 +13,7 @@ import numpy as np
 from autoseg.core.errors import InputError, first_few
 from autoseg.core.geometry import Orientation
 from autoseg.core.text import readable
-from autoseg.core.units import pixel_text
+from autoseg.core.units import units_of
 from autoseg.data.cases import Case, Scan, read_scan
 from autoseg.data.dataset import Dataset, find_test_cases, read_case, survey_dataset
 from autoseg.data.sources import write_sources
@@ -205,7 +205,7 @@ def _warn_of_cases(fingerprint: Fingerprint) -> None:
 def _outlier_faults(dataset: Dataset, fingerprint: Fingerprint) -> list[str]:
     faults = []
     for case in dataset.cases:
-        evidence = _in_units("; ".join(fingerprint.outliers.get(case.id, ())), dataset)
+        evidence = "; ".join(fingerprint.outliers.get(case.id, ()))
         if evidence and case.id in dataset.accept:
             log.warning(f"{case.id} is accepted, and has no say in the plan: {evidence}.")
         elif evidence:
@@ -221,27 +221,22 @@ def _outlier_faults(dataset: Dataset, fingerprint: Fingerprint) -> list[str]:
     return faults
 
 
-def _in_units(text: str, dataset: Dataset) -> str:
-    return pixel_text(text.replace("voxels of 1 x 1 x 1 mm", "pixels")) if dataset.in_pixels else text
-
-
 def _describe(case: CheckedCase, patient: str, dataset: Dataset) -> str:
-    facts = case.facts
+    facts, units = case.facts, units_of(dataset.in_pixels)
     volumes = [
-        f"{label.name} {found.volume_ml:.4g} ml"
+        f"{label.name} {units.volume(found.volume_ml, digits=4)}"
         for label, found in zip(dataset.labels.labels, facts.labels, strict=True)
         if found
     ]
-    about = [f"{times(facts.shape)} voxels of {times(facts.spacing_mm)} mm", ", ".join(volumes) or "no label"]
+    voxels = "pixels" if dataset.in_pixels else f"voxels of {times(facts.spacing_mm)} mm"
+    about = [f"{times(facts.shape)} {voxels}", ", ".join(volumes) or "no label"]
     if unknown := list(compress(dataset.labels.names, ~dataset.labels.known(facts.labels))):
         about.append(f"not contoured: {', '.join(unknown)}")
     if missing := [name for name, channel in zip(dataset.channels, facts.channels, strict=True) if channel.missing]:
         about.append(f"without {', '.join(missing)}")
     if patient != case.id:
         about.append(f"patient {patient}")
-    return f"{case.id}: {_in_units('; '.join(about), dataset)}" + "".join(
-        f"\n    corrected: {repair}" for repair in case.repairs
-    )
+    return f"{case.id}: {'; '.join(about)}" + "".join(f"\n    corrected: {repair}" for repair in case.repairs)
 
 
 def _log_channels_and_labels(dataset: Dataset, fingerprint: Fingerprint) -> None:
@@ -252,8 +247,10 @@ def _log_channels_and_labels(dataset: Dataset, fingerprint: Fingerprint) -> None
             lacking = sum(case.channels[index].missing for case in fingerprint.cases.values())
             log.info(f"{channel.name} is optional, and {lacking} case(s) lack it.")
     for label in dataset.labels.labels:
-        summary = fingerprint.labels.get(label.name)
-        found = f"in {summary.cases} case(s), typically {summary.volume_ml.median:.4g} ml" if summary else "in no case"
-        log.info(f"Label {label.name} (value {', '.join(map(str, label.members))}): {_in_units(found, dataset)}.")
+        found = "in no case"
+        if summary := fingerprint.labels.get(label.name):
+            typical = units_of(dataset.in_pixels).volume(summary.volume_ml.median, digits=4)
+            found = f"in {summary.cases} case(s), typically {typical}"
+        log.info(f"Label {label.name} (value {', '.join(map(str, label.members))}): {found}.")
     if dataset.labels.ignore_value is not None:
         log.info(f"Ignored: value {dataset.labels.ignore_value}.")

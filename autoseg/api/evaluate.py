@@ -13,7 +13,7 @@ from PIL.Image import Image
 from autoseg.core.errors import InputError, first_few
 from autoseg.core.geometry import Grid
 from autoseg.core.text import readable
-from autoseg.core.units import pixel_figures, pixel_name, pixel_text
+from autoseg.core.units import pixel_figures, pixel_name, units_of
 from autoseg.data.cases import Case, Scan, read_scan
 from autoseg.data.dataset import is_dataset
 from autoseg.data.mask_pairing import Comparison, compare, folder_names
@@ -175,11 +175,11 @@ def _write(folder: Path, source: str, masks: Comparison, methods: Sequence[Metho
     if len(methods) == 1 and ownership.last_written(folder / _BASELINE):
         ownership.discard(folder / _BASELINE, source=source)
     write_json(folder / "summary.json", pixel_figures(summary) if masks.in_pixels else summary, source)
-    report = EvaluationReport(methods, summary)
+    report = EvaluationReport(methods, summary, units_of(masks.in_pixels))
     for name, table in (("table.md", markdown(report.sheets)), ("table.tex", latex(report.sheets))):
-        write_text(folder / name, pixel_text(table) if masks.in_pixels else table, source)
+        write_text(folder / name, table, source)
     with_images = any(pair.reference.case or pair.series for pair in masks.pairs.values())
-    page = report.html(readable(folder.resolve().name), draw, with_images, masks.in_pixels)
+    page = report.html(readable(folder.resolve().name), draw, with_images)
     write_text(folder / "report.html", page, source)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from autoseg.core.errors import InputError, RunError, first_few, is_out_of_memory
 from autoseg.core.labels import LabelSet
 from autoseg.core.text import readable
-from autoseg.core.units import pixel_figures, pixel_text
+from autoseg.core.units import pixel_figures
 from autoseg.data import inputs
 from autoseg.data.cases import Case, Found, Scan, read_scan
 from autoseg.data.sources import FILE_NAME, named_by_folder
@@ -235,7 +235,7 @@ def flags_of(scan: Scan, prediction: Prediction, card: ModelCard) -> list[str]:
     if scan.header.in_pixels != card.plan.in_pixels:
         lacking = "the scan has" if scan.header.in_pixels else "the model's scans had"
         return [*flags, f"{lacking} no spacing, so the scale of the two may differ"]
-    return list(map(pixel_text, flags)) if scan.header.in_pixels else flags
+    return flags
 
 
 def _measure_names(labels: LabelSet) -> list[str]:

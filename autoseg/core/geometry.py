@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-AXES = ("head-foot", "front-back", "left-right")
+from autoseg.core.units import PATIENT, Units
+
+AXES = PATIENT.axes
 """The array axes of the canonical orientation. Indices grow towards the head, the back and the patient's left."""
 
 Box = tuple[slice, ...]
@@ -19,6 +21,8 @@ class Grid:
 
     shape: tuple[int, ...]
     affine: np.ndarray
+    units: Units = PATIENT
+    """How sizes and directions on a scan's grid are worded."""
 
     @classmethod
     def canonical(cls, shape: tuple[int, ...], spacing_mm: tuple[float, ...]) -> Grid:

@@ -3,13 +3,14 @@
 import itertools
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from autoseg.core.errors import InputError
 from autoseg.core.geometry import Grid, Orientation, Volume, canonical
+from autoseg.core.units import PICTURE, PIXELS
 from autoseg.io import regrid
 from autoseg.io.dicom.series import Drawing, Series
 from autoseg.io.images import PICTURES, ImageHeader, data_files, read_image, write_image
@@ -149,6 +150,8 @@ def read_scan(case: Case, channel_count: int) -> Scan:
     first_name = case.id if case.series else case.images[0].name
     channels, voxel_flags = align_channels([volume for _, volume in stored], names, first_name, bool(case.series))
     first = canonical(stored[0][1]).grid
+    if headers[0].extension in PICTURES:
+        first = replace(first, units=PIXELS if headers[0].in_pixels else PICTURE)
     for index, (_, volume) in enumerate(stored):
         if not canonical(volume).grid.matches(first):
             notes.append(f"channel {index} was resampled to the first channel's grid")

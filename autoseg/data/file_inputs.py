@@ -24,7 +24,7 @@ def find_files(path: Path, layout: Layout | None, names: Names, separate: bool |
     if not path.is_dir():
         files, parts = [path], [_sort_one_file(path, names)]
     elif not layout and (files := folders.own_images(path)):
-        parts = [_sort_top(path, files, names)]
+        parts = [sort_top(path, files, names)]
     else:
         nothing = Exclusions(path, ())
         parts, files = file_dataset.sort_training(path, layout, names, nothing)
@@ -52,7 +52,7 @@ def find_files(path: Path, layout: Layout | None, names: Names, separate: bool |
     return Found(cases)
 
 
-def _sort_top(folder: Path, files: Sequence[Path], names: Names) -> Sorted:
+def sort_top(folder: Path, files: Sequence[Path], names: Names) -> Sorted:
     """Read a folder's own image files as one patient's, if they are named by their kind, or else as many cases."""
     flat, name = layouts.fit_family(folder, files, layouts.ONE_FOLDER, names), folder.resolve().name
     below = folders.images_in(folder, [path.name for path in folder.iterdir() if has_word("masks", path.name)])
@@ -70,7 +70,8 @@ def _sort_top(folder: Path, files: Sequence[Path], names: Names) -> Sorted:
     by_kind = scans and all(map(names.is_kind, scans)) and (has_masks or is_whole)
     # Longer names, such as "3 t1_mprage", count beside a mask, or where the files make no cases among themselves.
     no_cases = has_masks or (len(names.channels) > 1 and not names_channels(flat, names))
-    by_fit = (no_cases and names_channels(patient, names)) or (has_masks and len(patient.images) == 1)
+    unmasked = [each for each in patient.images if not has_word("masks", each.name or "")]
+    by_fit = (no_cases and names_channels(patient, names)) or (has_masks and len(unmasked) == 1)
     if (by_kind or by_fit) and not has_ids:
         return patient
     return flat if flat.pairs else layouts.sort_files(folder, files, replace(layouts.ONE_FOLDER, masks=()), names)
@@ -109,7 +110,7 @@ def _sort_one_file(path: Path, names: Names) -> Sorted:
     if not extension_of(path):
         raise InputError(f"{path} is not a known kind of image. Convert it to one of {KNOWN_EXTENSIONS}.")
     if not folders.holds_channels(path, len(names.channels)):
-        found = _sort_top(path.parent, folders.list_images(path.parent), names)
+        found = sort_top(path.parent, folders.list_images(path.parent), names)
         if own := [each.case for each in found.images if each.path.name == path.name]:
             return Sorted(found.name, [each for each in found.images if each.case == own[0]])
     case, number = folders.split_channel(folders.stem_of(path)) or (folders.stem_of(path), None)

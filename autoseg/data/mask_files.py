@@ -12,6 +12,7 @@ from autoseg.data import file_dataset, layouts, pairing
 from autoseg.data.cases import Case, MaskSource, StructureFiles
 from autoseg.data.dataset import read_description
 from autoseg.data.exclusions import Exclusions
+from autoseg.data.file_inputs import sort_top
 from autoseg.data.layouts import Names, Sorted
 from autoseg.data.recognition import recognise
 from autoseg.io import folders
@@ -131,12 +132,21 @@ def list_masks(path: Path, names: Names, known: Collection[str] = ()) -> list[Ma
         with_channels = Names(file_dataset.names_of(own).channels, names.labels)
         stated = own.layout and file_dataset.sort_training(path, own.layout, with_channels, Exclusions(path, ()))[0]
         fitting = [each for each in stated or recognise(path, files, with_channels) if each.pairs]
+    if not fitting and at_top and _is_one_patients(patient := sort_top(path, at_top, names), path, names):
+        fitting = [patient]
     found = fitting[0] if len(fitting) == 1 else _sort_masks(path, files, at_top, names, known)
     faults: list[str] = []
     sources = pairing.mask_sources(found, faults)
     if faults:
         raise InputError(*faults)
     return [MaskFile.of(case, source) for case, source in sources.items()]
+
+
+def _is_one_patients(found: Sorted, folder: Path, names: Names) -> bool:
+    """Tell a scan with its masks from several cases' masks, whose names would hold ids."""
+    beside = [each for each in found.masks if each.path.parent == folder and not names.is_label(each.name or "")]
+    has_ids = any(without_kind(folders.stem_of(each.path)) for each in beside)
+    return found.name == layouts.PATIENTS.name and bool(found.pairs) and not has_ids
 
 
 def _sort_masks(root: Path, files: list[Path], at_top: list[Path], names: Names, known: Collection[str]) -> Sorted:

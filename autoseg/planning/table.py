@@ -5,21 +5,24 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from autoseg.core.geometry import AXES
 from autoseg.core.plans import Plan
-from autoseg.core.units import pixel_text
+from autoseg.core.units import PATIENT, Units, units_of
 from autoseg.planning.rules import times
 
 
 def plan_rows(plan: Plan) -> list[tuple[str, str, str]]:
     """Each setting with its choice and the reason."""
+    units = units_of(plan.in_pixels)
+
+    def sizes(sides: tuple[float, ...] | None) -> str:
+        return f"{times(sides)} {units.length}" if sides else "none"
 
     def axes(indices: tuple[int, ...]) -> str:
-        return ", ".join(AXES[axis] for axis in indices) or "none"
+        return ", ".join(units.axes[axis] for axis in indices) or "none"
 
     strength, config = plan.augmentation, plan.wiring.model_dump(exclude_defaults=True)
     values = {
-        "spacing": _millimetres(plan.spacing),
+        "spacing": sizes(plan.spacing),
         "normalisation": ", ".join(rule.scheme for rule in plan.normalisation),
         "patch_size": times(plan.patch_size),
         "levels": "\n".join(
@@ -27,22 +30,31 @@ def plan_rows(plan: Plan) -> list[tuple[str, str, str]]:
             f"stride {''.join(map(str, level.stride))}"
             for level in plan.levels
         ),
-        "slices": f"{_millimetres(plan.slices.spacing)}, {plan.slices.steps} steps" if plan.slices else "none",
-        "locator": _millimetres(plan.locator.spacing if plan.locator else None),
+        "slices": f"{sizes(plan.slices.spacing)}, {plan.slices.steps} steps" if plan.slices else "none",
+        "locator": sizes(plan.locator.spacing if plan.locator else None),
         "mirror_axes": axes(plan.mirror_axes),
         "test_mirror_axes": axes(plan.tested_mirror_axes),
         "augmentation": f"rotation to {max(strength.rotation_degrees):g} degrees, zoom to {strength.zoom:g}",
         "wiring": ", ".join(f"{key} {_in_words(value)}" for key, value in config.items()) or "the usual",
         "transforms": ", ".join(transform.name for transform in plan.transforms) or "none",
-        "region_of_interest_mm": _millimetres(plan.region_of_interest_mm),
+        "region_of_interest_mm": sizes(plan.region_of_interest_mm),
         "init": "its weights" if plan.init else "none",
         "restart": f"{plan.restart.rate_share:g} of the learning rate" if plan.restart else "none",
         "self_training": f"{plan.rounds} rounds of {plan.self_training.scans} scans" if plan.self_training else "none",
         "folds": "splits.json",
     }
     # A user may add a reason under any name.
-    rows = [(name, values.get(name, _in_words(getattr(plan, name, ""))), why) for name, why in plan.reasons.items()]
-    return [(name, pixel_text(choice), pixel_text(why)) for name, choice, why in rows] if plan.in_pixels else rows
+    return [
+        (name, values.get(name, _in_words(getattr(plan, name, ""))), _reworded(name, why, units))
+        for name, why in plan.reasons.items()
+    ]
+
+
+def _reworded(setting: str, reason: str, units: Units) -> str:
+    """Restate a reason's sizes and axes. The reasons that give sizes name no label or channel."""
+    for planned, own in zip(PATIENT.axes, units.axes, strict=True):
+        reason = reason.replace(f" along {planned}, ", f" along {own}, ")
+    return units.heading(reason) if setting in ("spacing", "patch_size", "slices", "locator") else reason
 
 
 def plan_table(plan: Plan) -> str:
@@ -55,10 +67,6 @@ def plan_table(plan: Plan) -> str:
     with console.capture() as captured:
         console.print(table)
     return "\n".join(line.rstrip() for line in captured.get().splitlines())
-
-
-def _millimetres(sides: tuple[float, ...] | None) -> str:
-    return f"{times(sides)} mm" if sides else "none"
 
 
 def _in_words(value: object) -> str:

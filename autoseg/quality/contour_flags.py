@@ -10,9 +10,10 @@ import numpy as np
 from autoseg.core.errors import first_few
 from autoseg.core.geometry import whole
 from autoseg.core.labels import LabelSet
+from autoseg.core.units import Units
 from autoseg.postprocessing.steps import Removed
 from autoseg.quality.doubt import Doubt
-from autoseg.quality.edges import FACES, edge_contact
+from autoseg.quality.edges import edge_contact
 from autoseg.quality.expected_dice import Signs
 from autoseg.quality.label_contour import MAJOR_SHARE, LabelContour
 from autoseg.quality.statistics import VOLUME_FACTOR, LabelStatistics, Range, TrainingStatistics
@@ -64,6 +65,10 @@ class ContourCheck:
             texts[MOST_FLAGS - 1 :] = [f"{len(rest)} lesser flags concern {first_few(list(dict.fromkeys(rest)))}"]
         return texts if self._has_any else ["nothing was found", *texts]
 
+    @property
+    def _units(self) -> Units:
+        return self.contours[0].grid.units
+
     @cached_property
     def _has_any(self) -> bool:
         return any(contour.ml for contour in self.contours)
@@ -92,7 +97,7 @@ class ContourCheck:
         if seen.volume_ml and possible_ml > seen.volume_ml[0] / VOLUME_FACTOR:
             place = self.doubt.greatest_at(index)
             where = "" if place is None else f" {self._where(place, index)}"
-            return f"no {name} was contoured, but {_figure(possible_ml)} ml are possible{where}"
+            return f"no {name} was contoured, but {self._units.volume(possible_ml)} are possible{where}"
         if seen.always_present and self._has_any:
             return f"no {name} was found, though the training scans had one"
         return ""
@@ -100,11 +105,11 @@ class ContourCheck:
     def _causes(self, index: int) -> Iterator[str]:
         seen, contour, signs = self.known.labels[index], self.contours[index], self.signs[index]
         if odd := seen.is_out_of_range(contour.ml) or signs.odd_volume > 1:
-            least, most = map(_figure, seen.usual_ml or seen.volume_ml or (0, 0))
-            yield f"it has {_figure(contour.ml)} ml, where most training scans had {least} to {most} ml"
+            usual = self._units.volume(*(seen.usual_ml or seen.volume_ml or (0, 0)))
+            yield f"it has {self._units.volume(contour.ml)}, where most training scans had {usual}"
         if signs.stray_share > NOTABLE_STRAY_SHARE:
-            second_ml = _figure(np.sort(contour.components_ml)[-2])
-            yield f"a separate component of {second_ml} ml lies {self._where(contour.centre_mm(1), index)}"
+            second = self._units.volume(np.sort(contour.components_ml)[-2])
+            yield f"a separate component of {second} lies {self._where(contour.centre_mm(1), index)}"
         elif (place := self.doubt.greatest_at(index)) is not None:
             yield f"it is least certain {self._where(place, index)}"
         elif not odd:
@@ -122,7 +127,7 @@ class ContourCheck:
         largest, kind = max(removed, key=lambda each: each.ml), "component" if seen.is_organ else "possible lesion"
         what = f"a {kind} of {name} (" if len(removed) == 1 else f"{len(removed)} {kind}s of {name} (the largest of "
         where = self._where(self.doubt.place_mm(largest.centre), index)
-        return f"post-processing removed {what}{_figure(largest.ml)} ml, {where})"
+        return f"post-processing removed {what}{self._units.volume(largest.ml)}, {where})"
 
     def _where(self, place_mm: np.ndarray, index: int) -> str:
         """Word a place from the centre of the label's largest component or, without one, of the scan."""
@@ -132,8 +137,8 @@ class ContourCheck:
         if contour.ml:
             origin, offset = "its centre", place_mm - contour.centre_mm()
         steps = [
-            f"{abs(mm):.0f} mm to the {ends[int(mm > 0)]}"
-            for mm, ends, spacing in zip(offset, FACES, contour.grid.spacing_mm, strict=True)
+            f"{abs(mm):.0f} {self._units.length} to the {ends[int(mm > 0)]}"
+            for mm, ends, spacing in zip(offset, self._units.ends, contour.grid.spacing_mm, strict=True)
             if abs(mm) > max(abs(offset).max() / 3, spacing, 1)
         ]
         return f"{' and '.join(steps)} from {origin}" if steps else f"around {origin}"
@@ -148,7 +153,7 @@ class ContourCheck:
             return []
         ordinary = GRAZING_CONTACT + CONTACT_FACTOR * np.array(seen.edge_contact or self._presumed_contact(sections))
         rare = np.minimum(np.array(seen.rare_contact) + GRAZING_CONTACT, HALVING_CONTACT)
-        return np.array(FACES)[contact > np.maximum(ordinary, rare[:, None])].tolist()
+        return np.array(self._units.ends)[contact > np.maximum(ordinary, rare[:, None])].tolist()
 
     def _presumed_contact(self, sections: Sequence[np.ndarray]) -> list[Range]:
         """For a model with no record of contact, in a scan of ordinary length: a tube or a stack may run through it."""
@@ -178,7 +183,3 @@ def checks_off(labels: LabelSet, known: TrainingStatistics) -> list[str]:
     if names := [name for name, seen in pairs if seen.volume_ml and seen.dice is None]:
         off.append(f"whether the model learned {first_few(names)}, for want of a score")
     return off
-
-
-def _figure(value: float) -> str:
-    return f"{float(f'{value:.3g}'):g}"

@@ -6,9 +6,6 @@ import numpy as np
 
 from autoseg.core.geometry import Box
 
-FACES = (("foot", "head"), ("front", "back"), ("right", "left"))
-"""The two ends of each of `geometry.AXES`."""
-
 
 def cross_sections(mask: np.ndarray) -> list[np.ndarray]:
     """Count the mask's voxels in each slice, along each axis."""
@@ -16,7 +13,7 @@ def cross_sections(mask: np.ndarray) -> list[np.ndarray]:
 
 
 def edge_contact(sections: Sequence[np.ndarray], box: Box, shape: Sequence[int]) -> np.ndarray:
-    """A structure's area on each of `FACES`, as a share of its largest cross-section parallel to that face.
+    """A structure's area at both ends of each axis, as a share of its largest cross-section parallel to that face.
 
     `sections` are its `cross_sections` in `box` of a scan of `shape`. A single slice has no faces across it.
     """

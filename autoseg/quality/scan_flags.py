@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from autoseg.core.geometry import AXES, Grid, Orientation
+from autoseg.core.geometry import Grid, Orientation
 from autoseg.core.plans import Plan
 from autoseg.data.cases import Scan
 from autoseg.io.header import NO_ORIENTATION
@@ -79,21 +79,26 @@ def input_flags(
             flags.append(f"{name} reaches {levels[-1]:.3g}, and the training scans {dimmest:.3g} to {brightest:.3g}")
         elif not low - shift <= median_place(levels) <= high + shift:
             flags.append(f"{name} has a histogram unlike the training scans'")
-    for index, axis in enumerate(AXES):
+    axes, unit = grid.units.axes, grid.units.length
+    for index, axis in enumerate(axes):
         spacing, (finest, coarsest) = grid.spacing_mm[index], known.spacing_mm[index]
         extent, (shortest, longest) = spacing * grid.shape[index], known.extent_mm[index]
         if (
             grid.shape[index] > 1
             and not finest / SPACING_FACTOR**2 / slack <= spacing <= coarsest * SPACING_FACTOR * slack
         ):
-            flags.append(f"{axis} spacing is {spacing:.3g} mm, and was {finest:.3g} to {coarsest:.3g} mm in training")
+            flags.append(
+                f"{axis} spacing is {spacing:.3g} {unit}, and was {finest:.3g} to {coarsest:.3g} {unit} in training"
+            )
         if not shortest / 2 / slack <= extent <= longest * EXTENT_FACTOR * slack:
-            flags.append(f"{axis} extent is {extent:.0f} mm, and was {shortest:.0f} to {longest:.0f} mm in training")
+            flags.append(
+                f"{axis} extent is {extent:.0f} {unit}, and was {shortest:.0f} to {longest:.0f} {unit} in training"
+            )
     own, planned = np.array(grid.spacing_mm), np.array(plan.spacing)
     if (
         min(grid.shape) > 1
         and own[own.argmax()] > 2 * own[planned.argmax()]
         and planned.max() > 2 * planned[own.argmax()]
     ):
-        flags.append(f"its slices are stacked {AXES[own.argmax()]}, and the model's {AXES[planned.argmax()]}")
+        flags.append(f"its slices are stacked {axes[own.argmax()]}, and the model's {axes[planned.argmax()]}")
     return flags

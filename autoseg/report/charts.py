@@ -32,7 +32,7 @@ def dice_plots(scored: Sequence[Points]) -> Plots:
         panel.set_xlim(right=1)
     sizes = [[(volume_ml, dice) for volume_ml, dice in label if volume_ml] for label in scored]
     if any(sizes):
-        panel = add_plot(plots, "Dice against size. Small structures score lower for the same error in millimetres.")
+        panel = add_plot(plots, "Dice against size. Small structures score lower for the same error of the outline.")
         draw_points(panel, sizes, "Labelled volume, ml", "Dice")
         panel.set_ylim(top=1)
         use_log_scale(panel)

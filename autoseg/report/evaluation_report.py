@@ -10,6 +10,7 @@ import numpy as np
 from PIL.Image import Image
 
 from autoseg.core.errors import first_few
+from autoseg.core.units import Units
 from autoseg.evaluation.ranking import Method, ScoredScan, defined_values, rank_rows
 from autoseg.evaluation.scores import LESION_COUNTS
 from autoseg.evaluation.statistics import estimate_dice, mean_of_known, typical_cases
@@ -37,18 +38,19 @@ class EvaluationReport:
     """The predictions and, if there is one, the baseline."""
     summary: Mapping[str, Any]
     """The content of summary.json."""
+    units: Units
 
     @cached_property
     def sheets(self) -> list[Sheet]:
         return [*self._scores(), self._volumes(), *self._paired()]
 
-    def html(self, title: str, draw: Callable[[ScoredScan], Image], with_images: bool, in_pixels: bool) -> str:
+    def html(self, title: str, draw: Callable[[ScoredScan], Image], with_images: bool) -> str:
         scans = {scan.case: scan for scan in self.methods[0].scans}
         dice = {case: [score.dice for score in scan.labels] for case, scan in scans.items()}
         examples = [(role.capitalize(), case, mean_of_known(dice[case])) for case, role in typical_cases(dice).items()]
         return render(
             "evaluation.html",
-            in_pixels,
+            self.units.in_pixels,
             title=title,
             summary=self.summary,
             sheets=self.sheets,
@@ -89,15 +91,16 @@ class EvaluationReport:
                 surfaces.append([first, *score_entries(standing, _SURFACE)])
         tolerances = self.summary["label_tolerances_mm"]
         usual = Counter(tolerances.values()).most_common(1)[0][0]
-        others = "".join(f", and of {mm:g} mm for {name}" for name, mm in tolerances.items() if mm != usual)
+        unit = self.units.length
+        others = "".join(f", and of {mm:g} {unit} for {name}" for name, mm in tolerances.items() if mm != usual)
         notes = [
-            f"Mean ± SD. Surface Dice and the added path length (APL) have a tolerance of {usual:g} mm{others}.",
+            f"Mean ± SD. Surface Dice and the added path length (APL) have a tolerance of {usual:g} {unit}{others}.",
             "Where one mask is empty, distances are the scan's diagonal.",
         ]
         header = ["Label", "Cases", *_OVERLAP, "95% interval of Dice"]
         return [
             Sheet("Overlap with the reference", header, overlaps, list(self._notes())),
-            Sheet("Agreement of the surfaces", ["Label", *_SURFACE], surfaces, notes),
+            Sheet("Agreement of the surfaces", ["Label", *map(self.units.heading, _SURFACE)], surfaces, notes),
         ]
 
     def _notes(self) -> Iterator[str]:
@@ -122,14 +125,16 @@ class EvaluationReport:
             "Bias is the mean of predicted minus reference volume, and its limits lie 1.96 SD to either side.",
             "Found, missed and false count connected components, by whether they overlap the other mask.",
         ]
-        return Sheet("Volumes of the predictions", [*header, "Found", "Missed", "False"], rows, notes)
+        return Sheet(
+            "Volumes of the predictions", [*map(self.units.heading, header), "Found", "Missed", "False"], rows, notes
+        )
 
     def _paired(self) -> Iterator[Sheet]:
         """Give one table of all metrics or, with several labels, one for each metric."""
         several, tables = len(self._names) > 1, defaultdict(list)
         for test in self._tests:
             heading, decimals = _TESTED[test["metric"]]
-            form = f"{{:+.{decimals}f}}"
+            heading, form = self.units.heading(heading), f"{{:+.{decimals}f}}"
             texts = (test["label"] if several else heading, str(test["patients"]), form.format(test["difference"]))
             row = [*map(Entry, texts), _span(test["interval"], form), Entry(p_text(test["p_value"]))]
             tables[heading if several else self._names[0]].append(row)

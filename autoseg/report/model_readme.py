@@ -2,7 +2,6 @@
 
 from datetime import date
 
-from autoseg.core.geometry import AXES
 from autoseg.experiment.folder import Experiment
 from autoseg.inference.model_folder import ModelCard
 from autoseg.report.evidence import Evidence
@@ -22,5 +21,4 @@ def model_readme(experiment: Experiment, card: ModelCard, evidence: Evidence) ->
         patients=len({experiment.patients[case] for case in trained}),
         label_scans=[sum(map(bool, found)) for found in by_label],
         reviews=list(zip(*evidence.reviews, strict=True)),
-        axes=AXES,
     )

@@ -6,8 +6,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from autoseg.core.geometry import AXES
 from autoseg.core.plans import Plan
+from autoseg.core.units import units_of
 from autoseg.planning.fingerprint import Fingerprint
 from autoseg.preprocessing.intensity import PERCENTILES
 from autoseg.quality.calibration import Review
@@ -30,20 +30,23 @@ MOST_CHANNELS_PLOTTED = 4
 def data_plots(fingerprint: Fingerprint, plan: Plan) -> Plots:
     plots: Plots = {}
     cases = fingerprint.cases.values()
-    thickest = int(np.argmax([spread.median for spread in fingerprint.spacing_mm]))
+    axes, thickest = units_of(plan.in_pixels).axes, int(np.argmax([spread.median for spread in fingerprint.spacing_mm]))
+    is_2d = all(case.shape[0] == 1 for case in cases)
+    across, up = ("horizontal", "vertical") if is_2d else ("in plane", axes[thickest])
 
     def flattened(triple: Triple) -> tuple[float, float]:
-        return float(np.delete(triple, thickest).mean()), triple[thickest]
+        return (triple[2], triple[1]) if is_2d else (float(np.delete(triple, thickest).mean()), triple[thickest])
 
     def draw_sizes(caption: str, unit: str, triples: Sequence[Triple], planned: Triple) -> None:
         panel, points = add_plot(plots, caption), list(map(flattened, triples))
-        draw_points(panel, [points], f"{unit} in plane, mm", f"{unit} {AXES[thickest]}, mm", [PLAIN_COLOUR])
+        draw_points(panel, [points], f"{unit} {across}, mm", f"{unit} {up}, mm", [PLAIN_COLOUR])
         panel.plot(*flattened(planned), "x", color="crimson", markersize=9)
         width, height = 1.1 * np.max([*points, flattened(planned)], axis=0)
         panel.set(xlim=(0, width), ylim=(0, height))
 
-    spacings = [case.spacing_mm for case in cases]
-    draw_sizes("Voxel size of each scan. The cross is the network's.", "Spacing", spacings, plan.spacing)
+    if not plan.in_pixels:
+        spacings = [case.spacing_mm for case in cases]
+        draw_sizes("Voxel size of each scan. The cross is the network's.", "Spacing", spacings, plan.spacing)
     extents = [case.extent_mm for case in cases]
     patch_mm = np.multiply(plan.patch_size, plan.spacing)
     draw_sizes("Field of view of each scan. The cross is the training patch.", "Extent", extents, patch_mm)

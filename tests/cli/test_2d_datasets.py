@@ -2,14 +2,16 @@
 
 import json
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from PIL import Image
+from quality_builders import check_of, statistics_of
 from scipy import ndimage
 
 import autoseg
-from autoseg.core.units import pixel_text
+from autoseg.data.cases import Case, read_scan
 from autoseg.data.dataset import open_dataset, read_case
 from autoseg.runtime.tables import read_csv
 
@@ -46,7 +48,7 @@ def test_rgb_slices_train_and_predict_in_pixels_with_patients_apart(tmp_path, co
     assert len(read_csv(experiment / "test/cases.csv")) == 3
     shown = ["report.html", "model/README.md", "cv/cases.csv", "test/summary.json", "test/predictions/cases.csv"]
     texts = [(experiment / name).read_text() for name in shown] + [each.out + each.err for each in (checked, done)]
-    assert not [text for text in texts if re.search(r"[ (_]ml\b|[ (]mm\b", text)]
+    assert not [text for text in texts if re.search(r"[ (_]ml\b|[ (]mm\b|front-back|millimetres", text)]
 
 
 @pytest.mark.parametrize("path", ["P{patient}/{kind}/{slice}.png", "{kind}/P{patient}/{slice}.bmp"])
@@ -76,6 +78,24 @@ def test_pictures_are_scored_by_their_outlines_in_pixels(tmp_path):
     assert result.summary["statistics"]["1"]["volume_bias"]["px"] == int(prediction.sum()) - int(reference.sum())
 
 
-def test_sizes_in_a_sentence_become_pixels():
-    said = "GTV has 0.012 ml, and had 0.2 to 1.5e+03 ml; Volume (ml); spacing is 1 mm; x/ml+mm"
-    assert pixel_text(said) == "GTV has 12 px, and had 200 to 1500000 px; Volume (1000 px); spacing is 1 px; x/ml+mm"
+def test_a_pictures_flags_speak_of_its_own_sides_and_pixels(tmp_path):
+    save(tmp_path / "a.png", disc(5))
+    grid = read_scan(Case("a", (tmp_path / "a.png",)), 1).grid
+    main, stray = disc(7, (14, 10)), disc(8, (31, 30))
+    check = check_of([0.7 * (main | stray)[None]], [statistics_of([disc(radius)[None] for radius in (6, 7, 8, 9)])])
+    flags = "; ".join(replace(check, contours=[replace(each, grid=grid) for each in check.contours]).flags())
+    assert re.search(rf"component of {stray.sum()} px lies 1\d px to the bottom and 20 px to the right", flags)
+    assert "edge (bottom)" in flags
+
+
+def test_a_labels_name_that_holds_a_unit_stays_as_it_is(tmp_path, command):
+    name, root = "cyst over 5 ml (10 mm)", tmp_path / "d"
+    for case, radius in (("a", 5), ("b", 7)):
+        save(root / f"imagesTr/{case}_0000.png", 9 * disc(radius))
+        save(root / f"labelsTr/{case}.png", disc(radius))
+    (root / "dataset.json").write_text(json.dumps({"labels": {name: 1}}))
+    checked = command("check", root)
+    assert f"{name} {disc(5).sum()} px" in checked.out + checked.err
+    autoseg.evaluate(root, root / "labelsTr", tmp_path / "scores")
+    for text in ((tmp_path / "scores" / file).read_text() for file in ("report.html", "table.md")):
+        assert "cyst over 5 ml" in text and not re.search(r"[ (]m[lm]\b", re.sub(r"cyst over 5 ml .{12}", "", text))

@@ -436,6 +436,21 @@ def test_masks_alone_are_scored_in_any_layout(tmp_path, reference, predicted):
     assert scores["dice"].tolist() == [1] * 6
 
 
+@pytest.mark.parametrize(
+    ("scans", "masks"),
+    [
+        ("ct", "segmentations/GTV segmentations/Parotid_L"),
+        ("imaging", "segmentation"),
+        ("4_Thigh.nrrd Segmentation-label.nrrd", "Segmentation.seg.nrrd"),
+    ],
+)
+def test_one_patients_folder_is_contoured_and_scored_under_its_name(tmp_path, scans, masks):
+    folder = fill(tmp_path / "Ann", scans.split(), masks.split(), people=[2])
+    assert [case.id for case in find_input(folder, [Channel.named("CT")]).cases] == ["Ann"]
+    scores = autoseg.evaluate(folder, fill(tmp_path / "p", [], ["Ann"], {"labels": LABELS}, people=[2])).cases
+    assert scores[["case", "dice"]].values.tolist() == [["Ann", 1]] * 2
+
+
 def test_unlabelled_scans_become_cases_once_they_have_a_label(tmp_path):
     spare = {f"imagesUnlabelled/{name}_0000.nii": placed(MASK) for name in "abcd"}
     build(tmp_path, files("ae", "ab") | spare, {"exclude": ["d"], "unlabelled": True, "patients": {"P": ["a", "c"]}})

@@ -58,7 +58,7 @@ def _input_tags(plan: Plan, labels: LabelSet, numbers: dict[str, int]) -> dict[s
 
     In one pass, each convolution gives out its channels' tags in place of features. `numbers` numbers the convolutions.
     """
-    network, found = build_network(plan, labels).eval(), {}
+    network, found = build_network(plan, labels).eval(), dict[str, Tensor]()
 
     def tags(name: str, like: Tensor) -> Tensor:
         own = TAGS_A_LAYER * numbers.setdefault(name, len(numbers)) + torch.arange(like.shape[1])

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from autoseg.core.errors import InputError
 from autoseg.data.layouts import Names, Sorted, layout_lines
-from autoseg.data.named_masks import can_overlap, list_masks
+from autoseg.data.named_masks import list_masks
 from autoseg.data.pairing import by_case, indented
 from autoseg.io.dicom.roi_names import is_common_name
 from autoseg.io.faults import read_each
@@ -27,7 +27,7 @@ def require_right_masks(root: Path, found: Sorted, names: Names) -> None:
         if has_word("prediction", words):
             raise InputError(f"{path} is named as a prediction. If such files are the labels, {as_found}")
     others = [path for path, words in own_words.items() if _names_another_structure(path, words, names)]
-    if names.labels and others and not any(map(_holds_several, others)):
+    if names.labels and others and not any(_holds_several(path) or _has_segments(path) for path in others):
         raise InputError(
             f"{others[0]} is named as a mask of {own_words[others[0]]}, which is not among the labels "
             f"({', '.join(names.labels.names)}). Add the right masks or, if these are right, {as_found}"
@@ -55,9 +55,9 @@ def _names_another_structure(path: Path, words: str, names: Names) -> bool:
 
 
 def _holds_several(path: Path) -> bool:
-    """Tell whether a file has several structures, or names its own. A damaged one is refused when its case is read."""
+    """Tell whether a file has several values or volumes. A damaged one is refused when its case is read."""
+    return any(len(volumes) > 1 or len(volumes[0][1]) > 1 for volumes in read_each(read_whole_numbers, [path], []))
 
-    def holds(path: Path) -> bool:
-        return bool(list_masks(path)) or can_overlap(path) or len(read_whole_numbers(path)[0][1]) > 1
 
-    return any(read_each(holds, [path], []))
+def _has_segments(path: Path) -> bool:
+    return any(read_each(list_masks, [path], []))

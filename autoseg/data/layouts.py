@@ -101,8 +101,8 @@ SLICES = Family(
 )
 _VISITS = Family(
     "images beside masks, with a folder per patient",
-    _each(["<image_folder>/{patient}/{case}"], ["", "/{channel}", "<_>{channel}"]),
-    ["<mask_folder>/{case}", *_each(["<mask_folder>/{patient}/{case}"], ["", "<_><mask>", "/<mask>", "/{label}"])],
+    _each(list(SLICES.images), ["", "/{channel}", "<_>{channel}"]),
+    [*SLICES.masks, "<mask_folder>/{case}", *_each(["<mask_folder>/{patient}/{case}/"], ["<mask>", "{label}"])],
 )
 SEQUENCE_FOLDERS = Family("a folder per patient and sequence", ["{case}/{channel}/*"], PATIENTS.masks)
 BUILT_IN = (

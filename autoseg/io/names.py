@@ -52,7 +52,7 @@ def matches(text: str, name: str) -> bool:
 
 def spelling(name: str) -> str:
     """Give what "Spinal Cord", "spinal_cord" and "SpinalCord" have in common. Two numbers stay apart."""
-    parted = re.sub(r"[ _-]+", "_", unicodedata.normalize("NFC", name.strip()))
+    parted = re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", name.strip()))
     return re.sub(r"(?<=[^\W\d])_(?=\w)|(?<=\w)_(?=[^\W\d])", "", parted).casefold()
 
 

@@ -215,6 +215,7 @@ def test_a_cine_series_beside_its_frames_is_no_case(tmp_path):
         (f"{BIDS}_run-@_T1w", f"derivatives/labels/{BIDS}_run-@_T1w_seg", "sub-0#_ses-a_run-@"),
         ("sub-#/anat/sub-#_run-@_T1w", "derivatives/sub-#/anat/sub-#_run-@_desc-x_dseg", "sub-#_run-@"),
         ("images/P#/visit@/t1", "masks/P#/visit@", "P#_visit@"),
+        ("P#/images/visit@", "P#/masks/visit@", "P#_visit@"),
     ],
 )
 def test_each_run_or_visit_is_a_case_of_its_patient(tmp_path, scan, mask, case):

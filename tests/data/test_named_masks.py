@@ -297,8 +297,19 @@ def test_a_test_cases_structures_overlap_as_no_training_cases_did(tmp_path, othe
     assert (filled(GTV) & filled(ACROSS)).any() and [each.dice for each in scores[:2]] == [1, 0]
 
 
+def test_a_slicer_file_for_each_structure_is_no_label_map(tmp_path):
+    for patient in ("p1", "p2"):
+        save(tmp_path / patient / "ct.nrrd", placed(VOXELS.astype(np.int16)))
+        for name, box in (("cord", APART), ("GTV", GTV)):
+            image = placed(filled(box).astype(np.uint8))
+            image.SetMetaData("Segment0_Name", name)
+            save(tmp_path / patient / "structures" / f"{name}.seg.nrrd", image)
+    dataset = open_dataset(described(tmp_path, labels=["cord", "GTV"]))
+    assert np.array_equal(read_case(dataset, dataset.cases[0])[1], filled(APART) + 2 * filled(GTV))
+
+
 def test_settings_find_their_label_in_any_spelling():
-    rois = {"spinal cord": {"absent": "empty"}, "GTV 1": {"absent": "exclude"}}
+    rois = {"spinal\N{NO-BREAK SPACE}cord": {"absent": "empty"}, "GTV 1": {"absent": "exclude"}}
     labels = Description(labels=["SpinalCord", "gtv1", "GTV_11"], rois=rois).label_set()
     assert [label.roi.absent for label in labels.labels] == ["empty", "exclude", "refuse"]
     assert list(tolerances_of(labels.names, 2, {"spinal_cord": 1, "GTV-11": 3}).values()) == [1, 2, 3]

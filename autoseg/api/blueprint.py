@@ -21,7 +21,7 @@ from autoseg.data.sources import write_sources
 from autoseg.experiment.cache import Cache
 from autoseg.experiment.cleanup import clear_experiment
 from autoseg.experiment.paths import IMAGENET, INIT, ORIGIN
-from autoseg.experiment.provenance import CaseOrigin, Origin, UnlabelledOrigin, file_digest, file_stamp
+from autoseg.experiment.provenance import CaseOrigin, Origin, UnlabelledOrigin, file_digest, file_stamp, pseudonyms_of
 from autoseg.planning.budget import default_budget, draft_for_steps, fit_to_budget, training_seconds, with_steps
 from autoseg.planning.fingerprint import Fingerprint
 from autoseg.planning.folds import Patients, Split
@@ -219,6 +219,7 @@ def describe_origin(
         optional_channels=dataset.optional_channels,
         cases=dict(parallel_map(describe, dataset.cases)),
         unlabelled=unlabelled,
+        pseudonyms=pseudonyms_of(dataset, (*dataset.cases, *dataset.unlabelled)),
     )
 
 

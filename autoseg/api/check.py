@@ -184,10 +184,7 @@ def _summarise(dataset: Dataset, cases: dict[str, CheckedCase], faults: list[str
 def _warn_of_cases(fingerprint: Fingerprint) -> None:
     cases, outline = fingerprint.typical_cases, outlining_channel(fingerprint.channels)
     if automatic := [case_id for case_id, case in fingerprint.cases.items() if case.automatic_label]:
-        log.warning(
-            f"The labels of {', '.join(automatic)} are autoseg's own contours, uncorrected. They are trained on, but "
-            "never scored."
-        )
+        log.warning(f"The labels of {', '.join(automatic)} are autoseg's own contours, uncorrected, and never scored.")
     for index, channel in enumerate(fingerprint.channels):
         if cohort := find_unit(index, channel.name, fingerprint.cases).cohort:
             log.warning(

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any, cast
 from autoseg.api.blueprint import Blueprint, describe_origin
 from autoseg.api.check import take_fingerprint
 from autoseg.core.durations import parse_budget
-from autoseg.core.errors import InputError
+from autoseg.core.errors import InputError, first_few
 from autoseg.core.network_config import Architecture
 from autoseg.core.plans import Plan
 from autoseg.core.text import readable
 from autoseg.data.dataset import open_dataset
 from autoseg.experiment.options import PlanOptions
 from autoseg.experiment.paths import PLANNING, require_apart, require_dataset, require_free
-from autoseg.experiment.unlabelled import place_unlabelled, survey_unlabelled, trace_patients
+from autoseg.experiment.unlabelled import place_unlabelled, survey_unlabelled, trace_patients, waiting_drafts
 from autoseg.planning.fingerprint import Fingerprint
 from autoseg.planning.folds import Patients, Split, group_patients, leaks, read_splits
-from autoseg.planning.held_out import folds_of_unseen, require_unseen, seen_cases, without_automatic
+from autoseg.planning.held_out import automatic_cases, folds_of_unseen, require_unseen, seen_cases, without_automatic
 from autoseg.planning.imagenet import encoder_weights
 from autoseg.planning.recipes import load_recipe
 from autoseg.runtime.locks import claimed
@@ -71,6 +71,8 @@ def _plan(dataset: Path, folder: Path, asked: PlanOptions, device: str, journals
     patients = group_patients(fingerprint.cases, data.patients, data.recorded_patients)
     first = _initial_model(asked, fingerprint)
     listed = choose_splits(fingerprint, patients, asked, set(first.card.trained_on if first else ()))
+    if not asked.splits and (drafts := waiting_drafts(data, fingerprint)):
+        listed = [Split(train=tuple(c for c in split.train if c not in drafts), val=split.val) for split in listed]
     splits = {str(fold): split for fold, split in enumerate(listed)}
     if unlabelled := survey_unlabelled(whole, asked.exclude, fingerprint, journals / "unlabelled"):
         unlabelled = place_unlabelled(unlabelled, splits, trace_patients(data, fingerprint, patients, unlabelled))
@@ -119,5 +121,10 @@ def choose_splits(
         log.warning(
             f"{asked.splits} validates on {len(suspects)} case(s), such as {suspects[0]}, whose id suggests a patient "
             "that the same fold trains on. The file is obeyed, but the scores may be too high."
+        )
+    if drafts := sorted(automatic_cases(fingerprint) & {case for split in splits for case in split.train}):
+        log.warning(
+            f"{asked.splits} trains on autoseg's own contours of {first_few(drafts)}. The file is obeyed, but the "
+            "scores are too high if the model that drew them had learned the held-out patients."
         )
     return splits

@@ -23,7 +23,7 @@ from autoseg.experiment.folder import Experiment
 from autoseg.experiment.options import PlanOptions
 from autoseg.experiment.output_folder import require_uncorrected
 from autoseg.experiment.paths import ORIGIN, require_dataset, require_free, require_output_folder
-from autoseg.experiment.provenance import Origin
+from autoseg.experiment.provenance import Origin, pseudonyms_of
 from autoseg.inference.model_folder import ModelCard
 from autoseg.io.faults import read_each
 from autoseg.planning.case_facts import voxel_digest
@@ -97,7 +97,8 @@ def _score(
     learned = [scan for scan in experiment.learned_scans() if set(scan.folds) & set(card.folds)]
     present = [*data.cases, *cases, *data.unlabelled]
     digests = {case.id: case.id for case in present} | found
-    exposure = Exposure.trace(digests, [data.patients_of([*data.cases, *cases]), data.patients_of(present)], learned)
+    groupings = [data.patients_of([*data.cases, *cases]), data.patients_of(present)]
+    exposure = Exposure.trace(digests, groupings, learned, pseudonyms_of(data, present))
     patients, known = exposure.patients, [case for case, folds in exposure.learned_by.items() if folds]
     seen = [case for case in found if found[case] in card.trained_on]
     trained = {patients[case] for case in (*seen, *known, *(case.id for case in data.cases))}

@@ -13,7 +13,7 @@ from autoseg.core.labels import LabelSet
 from autoseg.data import file_dataset
 from autoseg.data.cases import Case, Scan, read_scan
 from autoseg.data.dataset_labels import settle_labels
-from autoseg.data.drafts import find_drafts, with_drafts
+from autoseg.data.drafts import with_drafts
 from autoseg.data.exclusions import Exclusions
 from autoseg.data.file_dataset import TEST_FOLDERS, UNLABELLED
 from autoseg.data.layouts import Names
@@ -242,8 +242,8 @@ def _survey_files(
         export = dicom_dataset.read_unlabelled(root, exclusions, faults)
     series = {each.id for each in export.series} if export else ()
     listing = file_dataset.list_training(root, description, exclusions, faults, series)
-    drafts = find_drafts(root, exclusions, []) if listing.unlabelled or export else {}
-    (cases, unlabelled), channels = with_drafts(listing.cases, listing.unlabelled, drafts), listing.channels
+    drafts, channels = listing.drafts, listing.channels
+    cases, unlabelled = with_drafts(listing.cases, listing.unlabelled, drafts)
     if channels and not description.channels():
         notes.append(f"dataset.json names no channels; the files are named {', '.join(channels)}")
     if channels is None and cases and (counts := read_each(count_channels, cases[0].images, faults)):

@@ -31,6 +31,7 @@ class Listing:
     """As declared, or else as the files are named."""
     layout: str
     """The layout's name and patterns, and the image files that it leaves out."""
+    drafts: dict[str, MaskSource]
 
 
 def is_nnunet(root: Path) -> bool:
@@ -120,7 +121,8 @@ def list_training(
         unnamed = [f"channel_{index}" for case in listed[:1] for index in range(len(case.images))]
         ids, names = {case.id for case in listed}, names_of(description, description.channels() or unnamed)
         further = [case for case in list_unlabelled(root, names, ids, exclusions, faults) if case.id not in ids]
-        return Listing(listed, further, description.channels(), "as dataset.json lists the cases")
+        drafts = find_drafts(root, exclusions, []) if further or series else {}
+        return Listing(listed, further, description.channels(), "as dataset.json lists the cases", drafts)
     fitting, files = sort_training(root, description.layout, names_of(description), exclusions)
     whole = _require_one(root, description, fitting, files)
     found = _without_excluded(whole, exclusions)
@@ -151,7 +153,9 @@ def list_training(
     drafts = find_drafts(root, exclusions, []) if unlabelled or series else {}
     used |= {path for case in (*series, *(each.id for each in unlabelled)) for path in mask_files(drafts.get(case))}
     unused = [path.relative_to(root).as_posix() for path in files if path not in used]
-    return Listing(cases, unlabelled, channels, f"{layout}; not used: {first_few(unused)}" if unused else layout)
+    return Listing(
+        cases, unlabelled, channels, f"{layout}; not used: {first_few(unused)}" if unused else layout, drafts
+    )
 
 
 def _require_one(root: Path, description: Description, fitting: Sequence[Sorted], files: Sequence[Path]) -> Sorted:

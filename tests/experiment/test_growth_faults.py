@@ -9,15 +9,19 @@ import nibabel
 import numpy as np
 import pytest
 import torch
+from dicom_builders import describe
+from dicom_phantoms import contours, phantom
 from runs import STEPS, TINY, edit, raising, results, watching
 
 import autoseg
 from autoseg.api import blueprint, next_generation
 from autoseg.experiment.folder import Experiment
 from autoseg.experiment.options import GrowthOptions
+from autoseg.io.dicom.series import series_id
 from autoseg.io.header import ImageHeader
 from autoseg.io.images import write_image
 from autoseg.networks import build_network
+from autoseg.runtime.tables import read_csv
 from autoseg.training.trainer import Trainer
 
 MORE = 2
@@ -144,6 +148,40 @@ def test_a_test_scan_of_a_removed_patient_is_not_scored(tmp_path):
     autoseg.run(data, folder, steps=MORE, folds=2)
     scores = (folder / "test" / "cases.csv").read_text()
     assert "patient9" in scores and "patient0" not in scores
+
+
+@pytest.mark.parametrize("named_by", ["header", "dataset.json"])
+def test_a_removed_dicom_patient_comes_back_to_the_one_fold_that_never_saw_them(tmp_path, named_by):
+    data, folder, declared = tmp_path / "dataset", tmp_path / "experiment", {}
+
+    def add(seed, patient, place=""):
+        images, (gtv, _) = phantom(seed, patient=patient if named_by == "header" else "anonymous")
+        own = data / place / str(seed)
+        images.write(own).rtstruct(own / "rs", GTV=contours(images, gtv))
+        declared[series_id("CT", images.uid)] = patient
+        describe(data, labels={"GTV": "GTV"}, **({} if named_by == "header" else {"patients": declared}))
+        return own, series_id("CT", images.uid)
+
+    folders = {case: own for own, case in (add(seed, f"MRN-{seed}") for seed in range(6))}
+    autoseg.plan(data, folder, steps=MORE, folds=2)
+    autoseg.train(folder, report=False)
+    removed, other = Experiment(folder).splits["1"].val[0], Experiment(folder).splits["0"].val[0]
+    patients = [declared.pop(case) for case in (removed, other)]
+    for case in (removed, other):
+        shutil.rmtree(folders[case])
+    add(10, "MRN-10")
+    autoseg.update(folder, report=False)
+
+    add(11, patients[1], "imagesTs")
+    stranger = add(12, "MRN-12", "imagesTs")[1]
+    autoseg.run(data, folder, steps=MORE, folds=2)
+    assert [row["case"] for row in read_csv(folder / "test" / "cases.csv")] == [stranger]
+    back = {patient: add(20 + index, patient)[1] for index, patient in enumerate(patients)}
+    add(30, "MRN-30")
+    next_generation.plan_next(folder, GrowthOptions(None, MORE, new_data=True), "cpu")
+    splits = Experiment(folder / "next").splits
+    assert back[patients[0]] in splits["1"].val and back[patients[1]] in splits["0"].val
+    assert not any(b"MRN-" in path.read_bytes() for path in folder.rglob("*.json"))
 
 
 def test_a_scan_that_was_corrected_in_any_format_or_has_its_label_is_not_suggested_again(unbroken, tmp_path):

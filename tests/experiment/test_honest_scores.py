@@ -210,14 +210,18 @@ def test_a_corrected_test_contour_does_not_raise_the_score(dataset, tmp_path):
     assert read(test / "summary.json") == before
 
 
-def test_an_automatic_label_is_trained_on_but_never_held_out(dataset, unbroken, tmp_path):
+def test_an_automatic_label_is_never_held_out_and_trained_on_only_if_the_user_lists_it(dataset, unbroken, tmp_path):
     ids = [f"phantom_00{number}" for number in range(6)]
     label_automatically(unbroken, dataset, "Tr", ids[:2])
     edit(dataset / "dataset.json", patients={"Ann": [ids[1], ids[2]]})
     autoseg.plan(dataset, tmp_path / "own", steps=STEPS, folds=2)
     splits = read(tmp_path / "own/splits.json")
     assert sorted(case for split in splits for case in split["val"]) == ids[2:]
-    assert all(ids[0] in split["train"] and (ids[1] in split["train"]) != (ids[2] in split["val"]) for split in splits)
+    assert sorted(case for split in splits for case in split["train"]) == ids[2:]
+
+    (tmp_path / "splits.json").write_text(json.dumps([{"train": ids[:3], "val": ids[3:]}]))
+    autoseg.plan(dataset, tmp_path / "listed", steps=STEPS, splits=tmp_path / "splits.json")
+    assert read(tmp_path / "listed/splits.json")[0]["train"] == ids[:3]
 
     (tmp_path / "splits.json").write_text(json.dumps([{"train": ids[3:], "val": ids[:3]}]))
     autoseg.plan(dataset, tmp_path / "given", steps=STEPS, splits=tmp_path / "splits.json")

@@ -14,6 +14,7 @@ from autoseg.core.network_config import NetworkConfig
 from autoseg.core.plans import COARSE, Init, Plan
 from autoseg.experiment.paths import INIT, INIT_SCANS, model_folder
 from autoseg.inference.model_folder import ModelCard, read_card, read_network, read_weights
+from autoseg.io.names import spelling
 from autoseg.networks import head_names
 from autoseg.planning.fingerprint import Fingerprint
 from autoseg.planning.growth import suits
@@ -43,7 +44,7 @@ class InitialModel:
                 "Plan without --init."
             )
         names = [channel.name for channel in fingerprint.channels]
-        old, new = ([name.lower() for name in channels] for channels in (card.channels, names))
+        old, new = (list(map(spelling, channels)) for channels in (card.channels, names))
         if any(name != before and name in old for before, name in zip(old, new, strict=True)):
             raise InputError(
                 f"{path} takes its channels in the order {', '.join(card.channels)}, and this dataset has "
@@ -102,5 +103,5 @@ class InitialModel:
 
 
 def same_labels(first: LabelSet, second: LabelSet) -> bool:
-    names = [[label.name.lower() for label in labels.labels] for labels in (first, second)]
+    names = [list(map(spelling, labels.names)) for labels in (first, second)]
     return first.regions == second.regions and names[0] == names[1]

@@ -177,7 +177,7 @@ class Segmenter:
         flags = input_flags(channels, grid, card.channels, card.plan, card.experience)
         flags += texture_flags(case.at(card.plan)[0], card.channels, card.experience)
         flags += [
-            f"{ml:.3g} ml of likely {label.name} lay outside the plan's region of interest, and was left out"
+            f"{grid.units.volume(ml)} of likely {label.name} lay outside the region of interest, and was left out"
             for ml, label in zip(raw_prediction.cleared_ml, card.postprocessing.labels, strict=False)
             if ml > label.lesion_ml
         ]

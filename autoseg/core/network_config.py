@@ -36,6 +36,8 @@ class Level(Block):
     """The channels that are upsampled from the level below. By default, the width."""
     ascent: Block | None = None
     """The decoder block. By default, it is derived from the encoder block."""
+    merging_layers: int = Field(default=0, ge=0, le=32)
+    """In MSDenseNet, the dense layers that follow the merging of this scale with the coarser ones."""
 
 
 class NetworkConfig(Record):
@@ -54,10 +56,12 @@ class NetworkConfig(Record):
     """The standard deviation of Gaussian initial weights. By default, it follows each layer's fan-in."""
     encoder: Literal["densenet121"] | None = None
     """The contracting path has this network's shape, and works on single slices."""
+    frozen_levels: int = Field(default=0, ge=0, le=3)
+    """So many of the encoder's first levels keep their weights, which saves their backward pass."""
 
 
 FAMILY_SETTINGS: dict[Architecture, set[str]] = {
-    "denseunet": {"stem", "margin", "max_pooling", "dense", "preactivation", "encoder"},
+    "denseunet": {"stem", "margin", "max_pooling", "dense", "preactivation", "encoder", "frozen_levels"},
     "msdensenet": {"stem", "skips", "sub_voxel", "preactivation"},
     "densevoxnet": {"stem", "auxiliary_weight", "dense", "preactivation"},
     "unet": {"margin", "skips"},
@@ -78,6 +82,8 @@ def check_network(
         raise ValueError(f"patch_size must be over twice wiring.margin, {config.margin}")
     if config.encoder:
         _check_encoder(levels, changed)
+    elif config.frozen_levels:
+        raise ValueError("wiring.frozen_levels needs wiring.encoder")
     if architecture == "unet":
         if levels[0].stride != (1, 1, 1) or not all(level.layers for level in levels):
             raise ValueError("a unet needs layers at every level, and a stride of 1 at the first")
@@ -88,8 +94,8 @@ def check_network(
 
 
 def _check_encoder(levels: Sequence[Level], config: Collection[str]) -> None:
-    if len(config) > 1:
-        raise ValueError("wiring.encoder goes with no other key of wiring")
+    if set(config) - {"encoder", "frozen_levels"}:
+        raise ValueError("wiring.encoder goes with no other key of wiring but frozen_levels")
     kernel = levels[0].kernel
     stride = tuple(1 if side == 1 else 2 for side in kernel)
     if sorted(kernel) != [1, 3, 3] or any(level.kernel != kernel for level in levels):

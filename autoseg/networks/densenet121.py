@@ -33,6 +33,8 @@ class DenseNet121Unet(Network):
         self._slice_axis = 2 + levels[0].kernel.index(1)
         self._interpolates = max(levels[0].stride) == 1
         self.encoder = _Encoder(channels, levels[1].layers, levels[2].layers)
+        for part in self.encoder.levels[: config.frozen_levels]:
+            part.requires_grad_(False)
         widths = [level.width for level in levels]
         self.skips = nn.ModuleList(_unit(*pair, kernel=1) for pair in zip(self.encoder.widths, widths, strict=False))
         self.deeper = nn.ModuleList(
@@ -70,6 +72,10 @@ class _Encoder(nn.Module):
         self.denseblock1 = _dense_block(STEM_CHANNELS, first_layers)
         self.transition1 = nn.ModuleDict({"norm": _norm(first), "conv": nn.Conv2d(first, first // 2, 1, bias=False)})
         self.denseblock2 = _dense_block(first // 2, second_layers)
+
+    @property
+    def levels(self) -> tuple[nn.Module, ...]:
+        return self.stem, self.denseblock1, nn.ModuleList([self.transition1, self.denseblock2])
 
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         stem = self.stem(image)

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from autoseg.core.network_config import Level, NetworkConfig, total_stride
+from autoseg.core.network_config import Block, Level, NetworkConfig, total_stride
 from autoseg.networks.blocks import (
+    POINT,
+    DenseBlock,
     Head,
     Network,
     activated_upsampling,
@@ -52,11 +54,9 @@ class MSDenseNet(Network):
         merged = [width + up if config.skips else up for width, up in zip(widths, upsampled, strict=False)] + widths[
             -1:
         ]
-        self.merges = nn.ModuleList(
-            transition(channel_count, scale.width, config) for channel_count, scale in zip(merged, scales, strict=True)
-        )
+        self.merges = nn.ModuleList(_merge(*pair, config) for pair in zip(merged, scales, strict=True))
         self.head = (
-            Head(scales[0].width, outputs, scales[0].kernel, stem_stride)
+            Head(scales[0].width, outputs, POINT if scales[0].merging_layers else scales[0].kernel, stem_stride)
             if config.sub_voxel
             else nn.Sequential(
                 activated_upsampling(scales[0].width, levels[0].width, stem_stride), Head(levels[0].width, outputs)
@@ -85,3 +85,11 @@ class MSDenseNet(Network):
                 torch.cat([features[index], feature_maps], dim=1) if self._skips else feature_maps
             )
         return self.head(feature_maps)
+
+
+def _merge(inputs: int, scale: Level, config: NetworkConfig) -> nn.Module:
+    merge = transition(inputs, scale.width, config)
+    if not scale.merging_layers:
+        return merge
+    block = Block(width=scale.width, layers=scale.merging_layers, growth=scale.growth)
+    return nn.Sequential(merge, DenseBlock(scale.width, block, scale, config))

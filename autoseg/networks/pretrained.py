@@ -13,20 +13,23 @@ from autoseg.networks import build_network
 from autoseg.networks.densenet121 import PUBLISHED_NAMES
 from autoseg.runtime.tensor_files import read_tensors
 
-SYNTHETIC_WEIGHTS = Path(__file__).with_name("synthetic.safetensors")
+SYNTHETIC_STEMS = {"denseunet": "contracting.0.convolution.weight", "msdensenet": "stem.convolution.weight"}
+"""The first kernel of each architecture that has synthetic weights."""
 SYNTHETIC_LEVELS = 4
-SYNTHETIC_STEM = "contracting.0.convolution.weight"
 BACKGROUND_LOGIT = 3
 """A head that starts out predicting background sends no large first gradients into the pretrained layers."""
-THREE_TO_FOUR = torch.tensor([[1, 0, 0, 0], [0, 0.5, 0.5, 0], [0, 0, 0, 1]])
-"""Spreads a kernel of three voxels over the four that a strided stem sees."""
+
+
+def synthetic_weights(architecture: str) -> dict[str, Tensor]:
+    return read_tensors(Path(__file__).with_name(f"{architecture}.safetensors"))
 
 
 def synthetic_start(plan: Plan, labels: LabelSet) -> dict[str, Tensor]:
     """The weights that were pretrained on generated volumes, for each layer of the same width."""
-    own, synthetic = build_network(plan, labels).state_dict(), read_tensors(SYNTHETIC_WEIGHTS)
-    stem = synthetic[SYNTHETIC_STEM].float()
-    synthetic[SYNTHETIC_STEM] = stem * _channel_mix(len(stem), plan)[..., None, None, None]
+    if not (stem := SYNTHETIC_STEMS.get(plan.architecture)):
+        return {}
+    own, synthetic = build_network(plan, labels).state_dict(), synthetic_weights(plan.architecture)
+    synthetic[stem] = synthetic[stem].float() * _channel_mix(len(synthetic[stem]), plan)[..., None, None, None]
     weights = fitted_weights(synthetic, own, len(plan.levels) - SYNTHETIC_LEVELS)
     return weights | _background_bias(own, labels) if weights else {}
 
@@ -42,7 +45,7 @@ def fitted_weights(trained: Mapping[str, Tensor], own: Mapping[str, Tensor], mor
             continue
         tensor = tensor.to(own[name].dtype)
         if tensor.ndim > 1:
-            tensor = _resized(tensor, own[name].shape[2:], transposed=".up." in name)
+            tensor = _resized(tensor, own[name].shape[2:], transposed=".up." in name or name.startswith("ups."))
         if tensor.shape == own[name].shape:
             weights[name] = tensor
     return weights
@@ -60,19 +63,22 @@ def imagenet_start(plan: Plan, labels: LabelSet, published: Mapping[str, Tensor]
     stem, channels = "encoder.stem.convolution.weight", len(plan.normalisation)
     if stem in weights:
         # Red, green and blue are dealt out to the channels, so that a scan with equal channels looks grey.
-        colours = functional.interpolate(torch.eye(3)[None].repeat_interleave(channels, dim=2), channels, mode="area")
-        weights[stem] = torch.einsum("ocyx,cd->odyx", weights[stem], colours[0] * 3 / channels)
+        weights[stem] = torch.einsum("ocyx,cd->odyx", weights[stem], _overlaps(3, channels))
     return weights | _background_bias(own, labels)
 
 
 def _resized(kernel: Tensor, size: torch.Size, transposed: bool) -> Tensor:
-    """The kernel that does the same to a volume that is constant along its flattened axes."""
+    """The kernel of this size that does the same to a volume that is constant along the axes that change."""
     for axis, side in enumerate(size, 2):
-        if side == 1:
-            kernel = kernel.mean(axis, keepdim=True) if transposed else kernel.sum(axis, keepdim=True)
-        elif (kernel.shape[axis], side) == THREE_TO_FOUR.shape:
-            kernel = (kernel.movedim(axis, -1) @ THREE_TO_FOUR).movedim(-1, axis)
+        shares = _overlaps(kernel.shape[axis], side)
+        shares = shares * side / kernel.shape[axis] if transposed else shares
+        kernel = (kernel.movedim(axis, -1) @ shares).movedim(-1, axis)
     return kernel
+
+
+def _overlaps(old: int, new: int) -> Tensor:
+    """The share of each of `old` equal parts of a line that falls in each of `new` equal parts."""
+    return torch.eye(old).repeat_interleave(new, dim=1).view(old, new, old).sum(dim=2) / new
 
 
 def _channel_mix(filters: int, plan: Plan) -> Tensor:

@@ -60,6 +60,8 @@ def lay_out(
         levels.append(
             Level(stride=stride.tolist(), kernel=kernel.tolist(), width=channel_count, layers=layers if index else 0)
         )
+    # Neither architecture has a path at full resolution, and the coarsest one has nothing to merge.
+    levels[1:-1] = [level.model_copy(update={"merging_layers": 1}) for level in levels[1:-1]]
     total_stride = np.prod([level.stride for level in levels], axis=0)
     patch_size = np.maximum(np.rint(patch / total_stride), 1).astype(int) * total_stride
     return Layout(tuple(float(f"{mm:.5g}") for mm in spacing), tuple(patch_size.tolist()), tuple(levels))

@@ -1,22 +1,24 @@
 """Generates volumes of nested random regions, and images them with random contrast, texture, blur and noise."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from scipy.spatial.transform import Rotation
 from torch import Tensor
 from torch.nn import functional
 
 SIDE = 72
-SHAPES = (15, 150)
+TISSUES, SHAPES = (2, 7), (15, 150)
+MOST_REGIONS = TISSUES[1] + 2 * SHAPES[1]
 RADIUS_VOXELS = (2, 26)
 WARP_VOXELS = 4
 TEXTURE_VOXELS = (1, 1.5, 2.5, 4, 8)
 
 
-@dataclass(frozen=True)
-class Anatomy:
+class Anatomy(NamedTuple):
     regions: Tensor
     """The number of each voxel's region."""
     textures: Tensor
@@ -24,7 +26,7 @@ class Anatomy:
 
 def draw_anatomy(random: np.random.Generator) -> Anatomy:
     """Winding tissues, overlaid by warped ellipsoids, tubes and plates, some with a rim and some within another."""
-    tissues = _smooth_noise(int(random.integers(2, 7)), _log_uniform(random, 8, 36), SIDE, random)
+    tissues = _smooth_noise(int(random.integers(*TISSUES)), float(_log_uniform(random, 8, 36)), SIDE, random)
     regions = tissues.max(dim=0).indices
     places = torch.stack(torch.meshgrid(*[torch.arange(float(SIDE))] * 3, indexing="ij"))
     places += random.uniform(0.5, 2.5) * _smooth_noise(3, 16, SIDE, random)
@@ -49,28 +51,36 @@ def draw_anatomy(random: np.random.Generator) -> Anatomy:
     return Anatomy(regions, torch.cat([_smooth_noise(1, scale, SIDE, random) for scale in TEXTURE_VOXELS]))
 
 
-def draw_scan(anatomy: Anatomy, side: int, random: np.random.Generator) -> tuple[Tensor, Tensor, Tensor]:
-    """A cube of the anatomy in a contrast of its own: its image, that image without flaws, and its regions."""
-    regions, textures = (_random_cube(maps, side, random) for maps in (anatomy.regions[None], anatomy.textures))
-    regions, count = regions[0].contiguous(), int(anatomy.regions.max()) + 1
+def draw_scans(anatomies: Sequence[Anatomy], side: int, random: np.random.Generator) -> tuple[Tensor, Tensor, Tensor]:
+    """A cube of each anatomy in a contrast of its own: the images, those images without flaws, and their regions."""
+    regions = torch.cat([_random_cube(each.regions[None], side, random) for each in anatomies])
+    textures = torch.stack([_random_cube(each.textures, side, random) for each in anatomies])
+    scans, table = (len(regions), 1, 1, 1), (len(regions), MOST_REGIONS)
+
+    def sent(values: ArrayLike) -> Tensor:
+        return torch.from_numpy(np.asarray(values, np.float32)).to(regions.device, non_blocking=True)
 
     def by_region(values: np.ndarray) -> Tensor:
-        return torch.tensor(values, dtype=torch.float32)[regions]
+        return sent(values).gather(1, regions.flatten(1)).view_as(regions)
 
     # Heavy tails give faint borders beside strong ones, as soft tissue has beside bone.
-    clean = by_region(random.normal(size=count) * random.lognormal(0, 0.6, count))
-    texture = textures.gather(0, by_region(random.integers(len(textures), size=count)).long()[None])[0]
-    image = clean + texture * by_region(_log_uniform(random, 0.05, 0.5) * random.lognormal(0, 0.7, count))
-    image += random.uniform(0, 0.4) * _smooth_noise(1, 24, side, random)[0]
-    blur = _log_uniform(random, 0.35, 1.2) * np.ones(3)
-    if random.random() < 0.3:
-        blur[random.integers(3)] *= random.uniform(1, 2.5)
-    for sigma in blur:
-        kernel = torch.exp(-0.5 * ((torch.arange(side)[:, None] - torch.arange(side)) / float(sigma)) ** 2)
-        image = image.movedim(0, -1) @ (kernel / kernel.sum(dim=0))
-    image += _log_uniform(random, 0.02, 0.4) * _random_cube(anatomy.textures[:1], side, random)[0]
-    centre, scale = image.mean() + random.normal(0, 0.4) * image.std(), image.std() * random.lognormal(0, 0.4)
-    return ((image - centre) / scale).asinh(), ((clean - centre) / scale).asinh(), regions
+    clean = by_region(random.normal(size=table) * random.lognormal(0, 0.6, table))
+    texture = textures.gather(1, by_region(random.integers(len(TEXTURE_VOXELS), size=table)).long()[:, None])[:, 0]
+    images = clean + texture * by_region(
+        _log_uniform(random, 0.05, 0.5, (len(regions), 1)) * random.lognormal(0, 0.7, table)
+    )
+    knots = sent(random.standard_normal((len(regions), 1, 3, 3, 3)))
+    images += sent(random.uniform(0, 0.6, scans)) * functional.interpolate(knots, (side,) * 3, mode="trilinear")[:, 0]
+    thick = np.arange(3)[:, None] == random.integers(10, size=len(regions))
+    blurs = _log_uniform(random, 0.35, 1.2, len(regions)) * np.where(thick, random.uniform(1, 2.5, len(regions)), 1)
+    distances = sent(np.subtract.outer(range(side), range(side)))
+    for sigmas in sent(blurs):
+        kernels = torch.exp(-0.5 * (distances / sigmas[:, None, None]) ** 2)
+        images = (images.flatten(2).mT @ (kernels / kernels.sum(dim=1, keepdim=True))).view_as(images)
+    images += sent(_log_uniform(random, 0.02, 0.4, scans)) * textures[:, 0].flip(1, 2, 3)
+    spread, mean = torch.std_mean(images, dim=(1, 2, 3), keepdim=True)
+    centre, scale = mean + sent(random.normal(0, 0.4, scans)) * spread, spread * sent(random.lognormal(0, 0.4, scans))
+    return ((images - centre) / scale).asinh(), ((clean - centre) / scale).asinh(), regions
 
 
 def _random_cube(maps: Tensor, side: int, random: np.random.Generator) -> Tensor:
@@ -88,5 +98,5 @@ def _smooth_noise(count: int, scale_voxels: float, side: int, random: np.random.
     return noise / noise.std()
 
 
-def _log_uniform(random: np.random.Generator, low: float, high: float) -> float:
-    return float(low * (high / low) ** random.random())
+def _log_uniform(random: np.random.Generator, low: float, high: float, size: int | tuple[int, ...] = ()) -> np.ndarray:
+    return low * (high / low) ** random.random(size)

@@ -131,7 +131,7 @@ class Muon(Adam):
 
 
 def build_optimiser(network: nn.Module, plan: Plan, scale_loss: bool) -> Optimiser:
-    parameters = list(network.parameters())
+    parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
     optimiser = {"muon": Muon, "adam": Adam, "sgd": Sgd}[plan.optimiser](parameters, plan, scale_loss)
     if plan.wiring.encoder and (plan.start or plan.init):
         optimiser.slow_down(network.get_submodule("encoder").parameters(), ENCODER_RATE_SHARE)

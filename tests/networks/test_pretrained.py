@@ -20,10 +20,10 @@ from autoseg.inference import model_folder, reference_script
 from autoseg.inference.cascade import slices_to_contour
 from autoseg.inference.sliding_window import tile_size
 from autoseg.networks import build_network, freeze
-from autoseg.networks.pretrained import SYNTHETIC_WEIGHTS, _resized, imagenet_start, synthetic_start
+from autoseg.networks.pretrained import SYNTHETIC_STEMS, _resized, imagenet_start, synthetic_start, synthetic_weights
 from autoseg.planning.imagenet import FILE_NAME, encoder_weights
 from autoseg.planning.topology import lay_out
-from autoseg.pretraining.__main__ import OUTPUTS, draw_batch, pretext_loss, pretrain
+from autoseg.pretraining.__main__ import OUTPUTS, batches, pretext_loss, pretrain
 from autoseg.runtime.devices import choose_device
 from autoseg.runtime.tensor_files import read_tensors
 
@@ -67,6 +67,16 @@ def trained(planned):
     return folder
 
 
+def test_frozen_levels_keep_imagenets_weights_while_the_rest_learns(planned, trained, densenet):
+    plan = planned[1].networks["slices"]
+    first = imagenet_start(plan, TUMOUR, densenet[1])
+    last = read_tensors(trained / "model" / "fold_all.slices.safetensors")
+    kernels = [name for name, tensor in first.items() if tensor.ndim > 1]
+    kept = {name.split(".")[1] for name in kernels if torch.equal(first[name], last[name])}
+    moved = {name.split(".")[1] for name in kernels if not torch.equal(first[name], last[name])}
+    assert (kept, moved) == ({"stem", "denseblock1"}, {"transition1", "denseblock2"})
+
+
 def with_channels(plan, count):
     return plan.model_copy(update={"normalisation": plan.normalisation[:1] * count})
 
@@ -99,14 +109,20 @@ def test_each_slice_is_contoured_by_itself(planned, axis):
     [((1, 1, 1), (32, 32, 32), (1, 1, 1)), ((4, 1, 1), (16, 80, 80), (1, 1, 1)), ((9, 1, 1), (1, 96, 96), (1, 2, 2))],
 )
 @pytest.mark.parametrize("channels", [1, 3])
-def test_the_synthetic_weights_serve_any_channels_spacing_and_labels(planned, spacing, patch, stride, channels):
+@pytest.mark.parametrize("family", SYNTHETIC_STEMS)
+def test_the_synthetic_weights_serve_any_channels_spacing_and_labels(planned, spacing, patch, stride, channels, family):
     layout = lay_out(np.array(spacing), np.array(patch), 1, 2, stride)
-    plan = Plan.model_validate(with_channels(planned[1], channels).model_dump() | vars(layout))
-    labels, stored = label_set(a=1, b=2, c=3), read_tensors(SYNTHETIC_WEIGHTS)
+    plan = Plan.model_validate(
+        with_channels(planned[1], channels).model_dump() | vars(layout) | {"architecture": family}
+    )
+    labels, stored = label_set(a=1, b=2, c=3), synthetic_weights(family)
     network, weights = build_network(plan, labels), synthetic_start(plan, labels)
-    assert not network.load_state_dict(weights, strict=False).unexpected_keys and len(weights) == len(stored) + 1
+    assert not network.load_state_dict(weights, strict=False).unexpected_keys
+    # In a deeper MSDenseNet, the coarsest pretrained level merges one more input.
+    unfit = {name for name in stored if name.startswith("merges.2.") and len(plan.levels) > 4}
+    assert len(weights) == len(stored) - len(unfit) + 1
     assert network.eval()(torch.randn(1, channels, *plan.patch_size)).isfinite().all()
-    assert SYNTHETIC_WEIGHTS.stat().st_size < 10e6
+    assert sum(tensor.nbytes for tensor in stored.values()) < 5e6
 
 
 def test_a_flattened_kernel_does_the_same_to_a_constant_stack():
@@ -116,12 +132,17 @@ def test_a_flattened_kernel_does_the_same_to_a_constant_stack():
     assert torch.allclose(functional.conv3d(plane, flat), expected, atol=1e-5)
 
 
-def test_the_shipped_weights_are_those_that_the_command_trains(tmp_path):
-    pretrain(tmp_path / "weights.safetensors", steps=2)
-    fresh, shipped = read_tensors(tmp_path / "weights.safetensors"), read_tensors(SYNTHETIC_WEIGHTS)
+@pytest.mark.parametrize("family", SYNTHETIC_STEMS)
+def test_the_shipped_weights_are_those_that_the_command_trains(tmp_path, family):
+    pretrain(tmp_path / "weights.safetensors", steps=2, batch_size=2, architecture=family)
+    fresh, shipped = read_tensors(tmp_path / "weights.safetensors"), synthetic_weights(family)
     assert {name: each.shape for name, each in fresh.items()} == {name: each.shape for name, each in shipped.items()}
-    images, clean, regions = draw_batch(7)
-    assert torch.equal(images, draw_batch(7)[0]) and not torch.equal(images, draw_batch(8)[0])
+
+
+def test_resumed_pretraining_draws_the_same_batches():
+    cpu = torch.device("cpu")
+    *_, before, (images, clean, regions) = batches(range(8), 2, cpu)
+    assert torch.equal(images, next(batches(range(7, 8), 2, cpu))[0]) and not torch.equal(images, before[0])
     blank = torch.zeros(len(images), OUTPUTS, *clean.shape[1:])
     informed = blank.index_copy(1, torch.tensor([0]), clean[:, None])
     assert pretext_loss(informed, clean, regions) < pretext_loss(blank, clean, regions)

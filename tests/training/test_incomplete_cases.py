@@ -9,7 +9,7 @@ from autoseg.core.geometry import Grid, whole
 from autoseg.core.labels import RoiSettings
 from autoseg.core.plans import Normalisation
 from autoseg.networks import label_probabilities
-from autoseg.networks.pretrained import SYNTHETIC_STEM, synthetic_start
+from autoseg.networks.pretrained import SYNTHETIC_STEMS, synthetic_start
 from autoseg.preprocessing.cache import CachedCase, fractions
 from autoseg.preprocessing.transform import Placement, label_to_network, to_network
 from autoseg.runtime.devices import choose_device
@@ -140,7 +140,7 @@ def test_a_network_starts_as_the_one_without_its_optional_channels():
         levels = [level.model_copy(update={"width": 16}) for level in make_plan().levels]
         rules = [Normalisation(scheme="zscore")] * channels
         return synthetic_start(make_plan(normalisation=rules, optional_channels=optional, levels=levels), TWO)[
-            SYNTHETIC_STEM
+            SYNTHETIC_STEMS["denseunet"]
         ]
 
     assert torch.equal(stem(3, (1,))[:, [0, 2]], stem(2)) and not stem(3, (1,))[:, 1].any()

@@ -97,8 +97,7 @@ def main() -> None:
             shutil.rmtree(work, ignore_errors=True)
             dataset, split = make(datasets.folder(name), work / "dataset", splits[fold])
             write_json(work / "splits.json", [split.model_dump()])
-            options = {"splits": work / "splits.json", "steps": asked.steps, "architecture": "denseunet"}
-            plan = autoseg.plan(dataset, work / "experiment", **options)
+            plan = autoseg.plan(dataset, work / "experiment", splits=work / "splits.json", steps=asked.steps)
             if asked.like:
                 other = read_json(asked.like, Plan, "")
                 plan = plan.model_copy(update={name: getattr(other, name) for name in GEOMETRY})

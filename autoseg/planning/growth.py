@@ -10,8 +10,8 @@ from autoseg.core.geometry import AXES
 from autoseg.core.plans import Normalisation, Plan, Restart
 from autoseg.planning.budget import with_steps
 from autoseg.planning.fingerprint import Fingerprint
-from autoseg.planning.rules import MOST_FROZEN_STEPS
-from autoseg.planning.slice_network import PIXEL_COST
+from autoseg.planning.rules import MOST_FROZEN_STEPS, MSDENSENET_COST
+from autoseg.planning.slice_network import FROZEN_SAVING, PIXEL_COST
 from autoseg.planning.topology import WIDTHS
 
 NETWORKS = (
@@ -25,10 +25,10 @@ def compute_of(plan: Plan) -> float:
     """About what a fold's training costs, in voxels of the standard network."""
 
     def cost(stage: Plan) -> float:
-        first = stage.levels[0]
-        return (
-            PIXEL_COST if stage.wiring.encoder else (first.width / WIDTHS[0]) ** 2 / math.sqrt(math.prod(first.stride))
-        )
+        if stage.wiring.encoder:
+            return PIXEL_COST / (FROZEN_SAVING if stage.wiring.frozen_levels else 1)
+        first, family = stage.levels[0], MSDENSENET_COST if stage.architecture == "msdensenet" else 1
+        return family * (first.width / WIDTHS[0]) ** 2 / math.sqrt(math.prod(first.stride))
 
     return sum(s.steps * s.batch_size * math.prod(s.patch_size) * cost(s) for s in plan.networks.values())
 

@@ -2,7 +2,10 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from autoseg.core.plans import Architecture, Plan, SliceNetwork, Stage
 from autoseg.planning import rules
@@ -14,9 +17,11 @@ from autoseg.planning.topology import Layout, lay_out
 
 COARSE_SHARE = 0.4
 """Of a fold's compute."""
-TWO_ARCHITECTURES_COMPUTE = 100 * rules.MINUTE_OF_COMPUTE
+CONVERGED_STEPS, CONVERGED_EPOCHS = 3000, 25
 KEPT_IF_IT_PAYS = "tried out of fold, and kept only if it pays"
-FIRST_ARCHITECTURE = Decision[Architecture]("denseunet", "at equal time it was ahead of MSDenseNet, or level")
+FIRST_ARCHITECTURE = Decision[Architecture](
+    "denseunet", "at equal time it was ahead of MSDenseNet on most of the public sets"
+)
 
 
 def draft_plan(
@@ -33,9 +38,26 @@ def draft_plan(
     `fold_cases` are how many cases a fold trains on, and how many it holds out. `imagenet` says whether its
     weights can be had, and is asked only if they would be used. Without it, no slice network is considered.
     """
+    draft = partial(_draft, fingerprint, most_step_voxels, architecture, fold_cases, seed, imagenet)
+    plan = draft(compute, both=False)
+    patch_mm = np.multiply(plan.spacing, plan.patch_size)
+    epochs = rules.count_epochs(fingerprint, plan.steps * plan.batch_size, patch_mm, fold_cases[0])
+    if architecture or plan.steps < CONVERGED_STEPS or epochs < CONVERGED_EPOCHS:
+        return plan
+    return draft(compute / (1 + rules.MSDENSENET_COST / plan.lanes_per_fold), both=True)
+
+
+def _draft(
+    fingerprint: Fingerprint,
+    most_step_voxels: float,
+    architecture: Architecture | None,
+    fold_cases: tuple[float, float],
+    seed: int,
+    imagenet: Callable[[], bool] | None,
+    compute: float,
+    both: bool,
+) -> Plan:
     training_cases, held_out = fold_cases
-    both = architecture is None and compute >= TWO_ARCHITECTURES_COMPUTE
-    compute /= 1 + both
     # The memory limit is for one channel and one label; about five more channels double what augmentation holds.
     channel_count = len(fingerprint.channels) + len(fingerprint.label_set.labels)
     size = rules.choose_size(compute, most_step_voxels / (1 + (channel_count - 2) / 5))
@@ -65,12 +87,14 @@ def draft_plan(
         "batch_size": batch_size,
         "architecture": family,
         "second_architecture": (
-            Decision("msdensenet", "the budget pays for trying both")
+            Decision(
+                "msdensenet", "one network would converge, so an unlike one is trained too, and judged out of fold"
+            )
             if both
-            else Decision(None, "as asked" if architecture else "the budget is better spent on one")
+            else Decision(None, "as asked" if architecture else "one network still gains from all the steps")
         ),
         "levels": rules.choose_levels(layout.levels, family.value, steps),
-        "start": rules.choose_start(family.value, size),
+        "start": rules.choose_start(size),
         "slices": slices,
         "locator": Decision(
             coarse_stage.value and _coarse_stage(coarse_stage.value, size, compute * COARSE_SHARE), coarse_stage.reason
@@ -79,7 +103,7 @@ def draft_plan(
         "foreground_share": (
             Decision(0.6, "labels are rare, but the network must also learn to turn false candidates down")
             if coarse_stage.value
-            else rules.choose_foreground_share(fingerprint, patch_mm)
+            else rules.choose_foreground_share(fingerprint, patch_mm, batch_size.value)
         ),
         "look_alike_share": (
             Decision(0.8, "in scans this large, few patches would meet by chance what looks like a label")

@@ -16,6 +16,8 @@ from autoseg.planning.fingerprint import ChannelSummary, Fingerprint, medians, o
 
 MINUTE_OF_COMPUTE = 1.5e8
 """What two recent CPU cores get through in a minute."""
+MSDENSENET_COST = 0.55
+"""Of DenseUnet's step, with the same levels."""
 MOST_FROZEN_STEPS = 7000
 STEPS_WORTH_DROPOUT = 2500
 MANY_CASES = 100
@@ -141,13 +143,14 @@ def choose_loss(fingerprint: Fingerprint, patch_mm: np.ndarray) -> Decision[Loss
     return Decision("dice_cross_entropy", "Dice offsets the background's bulk, and cross-entropy steadies it")
 
 
-def choose_foreground_share(fingerprint: Fingerprint, patch_mm: np.ndarray) -> Decision[float]:
+def choose_foreground_share(fingerprint: Fingerprint, patch_mm: np.ndarray, batch_size: int) -> Decision[float]:
     patches = patches_a_scan(fingerprint, patch_mm)
     if patches < 8:
         return Decision(0.33, "most patches meet a label anyway")
     if (count := len(fingerprint.common_labels)) >= MANY_LABELS:
         return Decision(0.8, f"{count} labels share the patches, and each one's show the others what they are not")
-    return Decision(0.5, f"a scan holds {patches:.0f} patches, and few would meet a label by chance")
+    share = 0.5 if batch_size < 4 else 0.7
+    return Decision(share, f"a scan holds {patches:.0f} patches, and few would meet a label by chance")
 
 
 def choose_mirror_axes(fingerprint: Fingerprint, epochs: float) -> Decision[tuple[int, ...]]:
@@ -173,9 +176,9 @@ def learning_rate(steps: int) -> float:
     return float(f"{0.02 * min((2000 / steps) ** 0.3, 1):.2g}")
 
 
-def choose_start(architecture: str, size: Size) -> Decision[Start | None]:
-    if architecture != "denseunet" or size.width != 1:
-        return Decision(None, "there are pretrained weights only for the DenseUnet of standard width")
+def choose_start(size: Size) -> Decision[Start | None]:
+    if size.width != 1:
+        return Decision(None, "there are pretrained weights only for the standard width")
     return Decision("synthetic", "pretrained on generated volumes, and on no patient")
 
 

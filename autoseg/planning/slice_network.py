@@ -15,11 +15,11 @@ from autoseg.planning.topology import spacing_at
 
 PIXEL_COST = 1.8
 """What training it on a pixel costs, against the standard network on a voxel."""
-FEWEST_STEPS = 120
+FROZEN_SAVING = 1.6
+"""How much quicker a step is while the encoder's stem and first block are frozen."""
+STEPS_FOR_WHOLE_ENCODER = 1000
+FEWEST_STEPS = 50
 FEWEST_PIXELS_ACROSS = 48
-CROPPED_SHARE = 0.02
-"""A label that fills more of its scans than this suggests that they were cropped around it."""
-STEPS_FOR_CROPS = 1250
 WIDTHS = (16, 32, 64, 96, 96)
 
 
@@ -48,19 +48,22 @@ def choose_slice_network(
     patch[in_plane] = np.rint(pixels / 2**level_count) * 2**level_count
     batch_size = round(np.clip(0.45 * size.step_voxels / patch.prod(), 8, 48))
     steps = round(compute / (PIXEL_COST * batch_size * patch.prod()))
+    short = steps < STEPS_FOR_WHOLE_ENCODER
+    # Three colours cannot carry more channels than that, unless the stem learns to mix them.
+    frozen = short and len(fingerprint.channels) <= 3
+    steps = round(steps * FROZEN_SAVING) if frozen else steps
     if steps < FEWEST_STEPS:
         return Decision(None, "the budget is too short for two networks")
     # About a third of each held-out scan is predicted, and each label's map of it is scored several times.
-    if held_out * (scan_mm / spacing).prod() / 3 * (0.5 + len(fingerprint.labels) / 3) > compute / 2:
+    if held_out * (scan_mm / spacing).prod() / 3 * (0.5 + len(fingerprint.labels) / 3) > compute:
         return Decision(None, "validating at a finer spacing would take too much of the budget")
-    cropped = max(label.image_share.median for label in fingerprint.common_labels) > CROPPED_SHARE
-    if cropped and rules.patches_a_scan(fingerprint, main.patch_mm) < 2 and steps < STEPS_FOR_CROPS:
-        return Decision(None, "the scans are crops that the main network sees whole, and it gains more from the steps")
+    if short and zoom > 1:
+        return Decision(None, "the main network sees all the detail that there is, and gains more from the steps")
     if not has_weights():
         return Decision(None, "ImageNet's weights were out of reach")
 
     stride, kernel = np.where(in_plane, 2, 1).tolist(), np.where(in_plane, 3, 1).tolist()
-    layers = (0, 6, 6 if steps < 1000 else 12, 0, 0)
+    layers = (0, 6, 6 if short else 12, 0, 0)
     levels = [Level(stride=stride, kernel=kernel, width=w, layers=n) for w, n in zip(WIDTHS, layers, strict=True)]
     if zoom > 1:
         levels[0], patch = levels[0].model_copy(update={"stride": (1, 1, 1)}), np.maximum(patch // zoom, 1)
@@ -71,7 +74,7 @@ def choose_slice_network(
         steps=steps,
         foreground_share=0.6,
         levels=levels[:level_count],
-        wiring=NetworkConfig(encoder="densenet121"),
+        wiring=NetworkConfig(encoder="densenet121", frozen_levels=2 if frozen else 0),
         start="imagenet",
         learning_rate=rules.learning_rate(steps),
         frozen_norm_share=0.4,

@@ -135,6 +135,12 @@ def test_a_long_budget_buys_resolution_network_and_a_second_architecture():
     assert short.second_architecture is None and day.second_architecture == "msdensenet"
 
 
+def test_a_second_architecture_waits_until_each_case_has_been_seen_often():
+    few, many = (draft_plan(LARGE_TUMOUR, 20 * MINUTE_OF_COMPUTE, 4e7, None, (n, 4), 0) for n in (16, 2000))
+    assert few.architectures == ("denseunet", "msdensenet") and many.architectures == ("denseunet",)
+    assert few.steps < many.steps
+
+
 @given(
     st.tuples(*[st.sampled_from([1, 3, 10, 33, 100, 512])] * 3).filter(lambda shape: np.prod(shape) >= 1000),
     st.tuples(*[st.sampled_from([0.3, 0.8, 1, 3, 5, 10])] * 3),
@@ -216,7 +222,7 @@ def with_imagenet(facts, minutes, available=True):
 
 
 def test_a_slice_network_takes_half_the_time_where_its_weights_can_be_had():
-    alone, both = with_imagenet(WHOLE_HEAD, 2, available=False), with_imagenet(WHOLE_HEAD, 2)
+    alone, both = with_imagenet(WHOLE_HEAD, 1, available=False), with_imagenet(WHOLE_HEAD, 1)
     assert alone.slices is None and "out of reach" in alone.reasons["slices"]
     assert both.steps == pytest.approx(alone.steps / 2, abs=1) and both.slices.spacing[1] < both.spacing[1]
     ids = list(WHOLE_HEAD.cases)
@@ -226,20 +232,27 @@ def test_a_slice_network_takes_half_the_time_where_its_weights_can_be_had():
     assert 0.8 * 600 < 2 * fitted.steps * 0.05 < 0.96 * 600
 
 
+def test_the_encoder_is_partly_frozen_only_while_steps_are_few():
+    short, long = (with_imagenet(WHOLE_HEAD, minutes).slices for minutes in (0.5, 20))
+    assert (short.wiring.frozen_levels, long.wiring.frozen_levels) == (2, 0)
+    four = WHOLE_HEAD.model_copy(update={"channels": WHOLE_HEAD.channels * 4})
+    assert with_imagenet(four, 0.5).slices.wiring.frozen_levels == 0
+
+
 def test_slices_lie_in_the_plane_that_was_acquired():
     sagittal = fingerprint((200, 200, 30), (0.8, 0.8, 4), 40, "T2", (MRI,))
     fine_axial = fingerprint((120, 128, 128), (2.5, 4, 4), 80)
-    assert [with_imagenet(facts, 2).slices.patch_size.index(1) for facts in (sagittal, fine_axial)] == [2, 0]
+    assert [with_imagenet(facts, 10).slices.patch_size.index(1) for facts in (sagittal, fine_axial)] == [2, 0]
 
 
 def test_coarse_scans_are_interpolated_by_the_slice_network_and_not_in_the_cache():
-    plan = with_imagenet(fingerprint((120, 128, 128), (2.5, 4, 4), 80), 2).networks["slices"]
+    plan = with_imagenet(fingerprint((120, 128, 128), (2.5, 4, 4), 80), 10).networks["slices"]
     assert plan.spacing[1:] == (4, 4) and plan.levels[0].stride == (1, 1, 1)
     assert build_network(plan, TUMOUR)(torch.zeros(2, 1, *plan.patch_size)).shape == (2, 2, *plan.patch_size)
 
 
 def test_weights_that_would_not_be_used_are_not_asked_for():
-    for facts, minutes in ((WHOLE_HEAD, 0.05), (LARGE_TUMOUR, 1), (WHOLE_CHEST, 10)):
+    for facts, minutes in ((WHOLE_HEAD, 0.02), (fingerprint((120, 128, 128), (2.5, 4, 4), 80), 1), (WHOLE_CHEST, 10)):
         assert draft_plan(facts, minutes * MINUTE_OF_COMPUTE, 4e7, None, (16, 4), 0, pytest.fail).slices is None
 
 

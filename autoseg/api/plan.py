@@ -72,7 +72,7 @@ def _plan(dataset: Path, folder: Path, asked: PlanOptions, device: str, journals
     first = _initial_model(asked, fingerprint)
     listed = choose_splits(fingerprint, patients, asked, set(first.card.trained_on if first else ()))
     if not asked.splits and (drafts := waiting_drafts(data, fingerprint)):
-        listed = [Split(train=tuple(c for c in split.train if c not in drafts), val=split.val) for split in listed]
+        listed = [split.without_training_on(drafts) for split in listed]
     splits = {str(fold): split for fold, split in enumerate(listed)}
     if unlabelled := survey_unlabelled(whole, asked.exclude, fingerprint, journals / "unlabelled"):
         unlabelled = place_unlabelled(unlabelled, splits, trace_patients(data, fingerprint, patients, unlabelled))

@@ -23,6 +23,7 @@ from autoseg.data.dataset import open_dataset, read_description
 from autoseg.data.patients import with_unlisted
 from autoseg.evaluation.tolerance import TOLERANCE_MM
 from autoseg.experiment.provenance import file_digest
+from autoseg.experiment.unlabelled import waiting_drafts
 from autoseg.planning.folds import group_patients
 from autoseg.runtime import ownership
 from autoseg.runtime.devices import choose_device
@@ -153,7 +154,8 @@ def _prepare(name: str, request: Request) -> Comparison:
     if declared:  # Patients are drawn in the order of their declared names.
         declared = with_unlisted(read_description(dataset.root).patient_of_case() or {}, declared)
     patients = group_patients(fingerprint.cases, declared, dataset.recorded_patients)
-    design = make_design(request.protocol, fingerprint, patients, request.options)
+    drafts = set() if request.options.splits else waiting_drafts(dataset, fingerprint)
+    design = make_design(request.protocol, fingerprint, patients, request.options, drafts)
     log.info(f"{name}: {design.description}; {patients.reason}.")
     tools = [
         score_tool(tool, request.tool_folder(tool, name), dataset, design, request.tolerance_mm)

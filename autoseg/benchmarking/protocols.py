@@ -38,7 +38,14 @@ class Design:
         return tuple(test or split.val for split in self.splits)
 
 
-def make_design(protocol: Protocol, fingerprint: Fingerprint, patients: Patients, options: PlanOptions) -> Design:
+def make_design(
+    protocol: Protocol,
+    fingerprint: Fingerprint,
+    patients: Patients,
+    options: PlanOptions,
+    drafts: Set[str] = frozenset(),
+) -> Design:
+    """Divide the cases. The `drafts` train no fold."""
     test: tuple[str, ...] = ()
     automatic = frozenset(automatic_cases(fingerprint))
     if protocol.name == K_FOLD or options.splits:
@@ -50,6 +57,7 @@ def make_design(protocol: Protocol, fingerprint: Fingerprint, patients: Patients
         drawn = [draw_parts(patients.assumed, protocol.ratio, random, automatic) for _ in range(protocol.rounds)]
         splits = [Split(train=parts[0], val=[c for c in parts[1] if c not in automatic]) for parts in drawn]
         test = drawn[0][2] if protocol.name == HOLDOUT else ()
+    splits = [split.without_training_on(drafts) for split in splits]
 
     first = (splits[0].train, splits[0].val, test)
     training, validating, testing = (len({patients.assumed[case] for case in cases}) for cases in first)

@@ -46,7 +46,8 @@ def is_partly_corrected(case: Case, labels: LabelSet) -> bool:
     if case.label is None or (masks := list_masks(case.label)) is None:
         return False  # A label map has one mark for all its labels.
     marks = {mark for path in mask_files(case.label) for mark in marks_in(read_texts(path))}
-    lost_a_file = isinstance(case.label, StructureFiles) and len(case.label.files) < len(labels.labels)
+    expected = sum(not label.is_partial for label in labels.labels)
+    lost_a_file = isinstance(case.label, StructureFiles) and len(case.label.files) < expected
     return lost_a_file or marks != {mark_of(canonical(mask.read()).data) for mask in masks}
 
 

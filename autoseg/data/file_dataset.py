@@ -145,12 +145,14 @@ def list_training(
                 f"{case.images[0]} has no label. Add {expected} in any image format, "
                 'remove the image, or set "unlabelled": true in dataset.json to learn from such scans without labels.'
             )
-    faults += [_no_image_fault(root, whole, case, label) for case, label in masks.items() if case not in series]
+    drafts = find_drafts(root, exclusions, []) if unlabelled or series else {}
+    of_series = [drafts[case] for case in series if case in drafts]
+    orphans = {case: label for case, label in masks.items() if case not in series and label not in of_series}
+    faults += [_no_image_fault(root, whole, case, label) for case, label in orphans.items()]
     used = {path for case in scans.values() for path in case.images}
     lines = replace(found, images=[each for each in found.images if each.path in used]).lines()
     layout = found.name if description.layout else f"{found.name}, {lines}"
     used |= {each.path for each in (*whole.masks, *set(whole.images) - set(found.images))}
-    drafts = find_drafts(root, exclusions, []) if unlabelled or series else {}
     used |= {path for case in (*series, *(each.id for each in unlabelled)) for path in mask_files(drafts.get(case))}
     unused = [path.relative_to(root).as_posix() for path in files if path not in used]
     return Listing(

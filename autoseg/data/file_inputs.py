@@ -95,12 +95,12 @@ def _sort_sequence_folders(folder: Path, files: Sequence[Path], names: Names) ->
     family = Family(name, ["{case}/<image_folder>/{channel}", *layouts.SEQUENCE_FOLDERS.images], layouts.PATIENTS.masks)
     found = _as_one_patient(folder, files, family, names)
     scans = [each for each in found.images if names.channel_of(str(each.name))]
-    # In t1/p7 beside t2/p7, the files have the id. In CT_007/scan, the folder has it.
-    stems = {folders.stem_of(each.path) for each in scans}
-    has_id = len(stems) == 1 and name not in stems and not any(map(names.is_scan, stems))
-    in_own_folders = len({each.path.parent for each in scans}) > 1
-    are_kinds = in_own_folders or all(names.is_kind(str(each.name)) for each in scans)
-    return found if names_channels(found, names) and are_kinds and not has_id else None
+    # Any other name may be another patient's id, as in t1/p1 beside t2/p2, or CT/ct beside p2/ct.
+    subfolders = {path.relative_to(folder).parts[0] for path in files if path.parent != folder}
+    words = [folders.stem_of(each.path) for each in scans]
+    words += [each for each in subfolders if not (has_word("masks", each) or has_word("images", each))]
+    rests = (word.removeprefix(name).lstrip("-_. ") for word in words)
+    return found if names_channels(found, names) and all(map(names.is_kind, filter(None, rests))) else None
 
 
 def _sort_one_file(path: Path, names: Names) -> Sorted:

@@ -43,13 +43,14 @@ def require_own_sources(folder: Path, cases: Sequence[Case]) -> None:
 
 
 def write_sources(folder: Path, cases: Sequence[Case], left_out: Mapping[Series, str] | None = None) -> None:
-    """Write a row for each series. The rows of earlier runs stay, as their contours do."""
+    """Write a row for each series. The rows of earlier runs' other cases stay, as their contours do."""
     found = [(case.id, series, "") for case in cases for series in case.series]
     found += [("", series, reason) for series, reason in (left_out or {}).items()]
     if not found:
         return
-    seen = {(each, series.id) for case, series, _ in found for each in (case, "")}
-    rows = [row for row in _read(folder) if (row["case"], row["series"]) not in seen]
+    # A case's name may pass to another series, and the old row would then lead its corrected draft astray.
+    names, ids = {case.id for case in cases}, {series.id for _, series, _ in found}
+    rows = [row for row in _read(folder) if (row["case"] not in names if row["case"] else row["series"] not in ids)]
     rows += [dict(zip(_COLUMNS, (c, str(s.folder.resolve()), s.id, why), strict=True)) for c, s, why in found]
     rows.sort(key=lambda row: (not row["case"], row["case"]))
     write_csv(folder / FILE_NAME, rows, key=("case", "series"), private=True)

@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +22,9 @@ class Split(BaseModel):
 
     train: tuple[str, ...]
     val: tuple[str, ...]
+
+    def without_training_on(self, cases: Container[str]) -> Split:
+        return Split(train=tuple(case for case in self.train if case not in cases), val=self.val)
 
     @field_validator("train", "val")
     @classmethod

@@ -1,1 +1,1 @@
-"""Pretraining on generated volumes, which gives the 3D DenseUnet its first weights."""
+"""Pretraining on generated volumes, which gives the 3D networks their first weights."""

@@ -1,4 +1,4 @@
-"""Pretrains the planner's 3D DenseUnet on generated volumes. Run again, it resumes from its checkpoint."""
+"""Pretrains one of the planner's 3D networks on generated volumes. Run again, it resumes from its checkpoint."""
 
 import argparse
 import itertools

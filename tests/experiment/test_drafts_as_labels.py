@@ -14,10 +14,12 @@ import autoseg
 from autoseg.core.errors import InputError
 from autoseg.data.dataset import open_dataset, read_case
 from autoseg.data.drafts import is_partly_corrected
-from autoseg.data.inputs import contour_extension, write_contour
+from autoseg.data.inputs import contour_extension, find_input, write_contour
+from autoseg.data.sources import named_by_folder, series_ids, write_sources
 from autoseg.inference.model_folder import read_card
 from autoseg.io.header import ImageHeader
 from autoseg.io.images import write_image
+from autoseg.io.names import Channel
 
 HEADER = ImageHeader(TINY.grid, ".nii.gz")
 FILE_FORMATS = ["nifti", "slicer", "masks"]
@@ -112,3 +114,13 @@ def test_a_draft_that_is_named_after_its_folder_labels_its_scan_beside_its_sourc
     autoseg.predict(unbroken, data / "imagesUnlabelled", tmp_path / "drafts", format="slicer", folder_names=True)
     shutil.copytree(tmp_path / "drafts", data / "labelsTr")
     assert {case.id: case.label.name for case in open_dataset(data).cases}[bare.id] == "second.seg.nrrd"
+
+
+def test_a_folder_name_that_passes_to_another_series_leads_to_that_one(tmp_path):
+    ids = []
+    for number in range(2):
+        study(tmp_path / str(number) / "P1", number)
+        cases = find_input(tmp_path / str(number), [Channel.named("CT")]).cases
+        write_sources(tmp_path, named_by_folder(cases, tmp_path / str(number)))
+        ids.append(cases[0].id)
+    assert ids[0] != ids[1] and series_ids(tmp_path) == {"P1": ids[1]}

@@ -246,15 +246,16 @@ def test_evaluate_takes_no_automatic_contour_for_truth(dataset, tiny_dataset, un
 
 
 @pytest.mark.parametrize("protocol", [{"folds": 2}, {"protocol": "repeated", "rounds": 9}, {"protocol": "holdout"}])
-def test_a_benchmark_scores_no_automatic_label(unbroken, tmp_path, monkeypatch, protocol):
+def test_a_benchmark_neither_scores_nor_learns_an_automatic_label(unbroken, tmp_path, monkeypatch, protocol):
     monkeypatch.setattr(benchmarking, "write_figures", lambda *arguments: None)
-    monkeypatch.setattr(benchmarking, "_attempt", lambda cell: None)
+    monkeypatch.setattr(benchmarking, "_attempt", (cells := []).append)
     write_phantom_dataset(dataset := tmp_path / "dataset", training=8, phantom=TINY)
     label_automatically(unbroken, dataset, "Tr", [f"phantom_00{number}" for number in range(5)])
     edit(dataset / "dataset.json", patients={str(n): [f"phantom_00{n}", f"phantom_00{n + 5}"] for n in range(3)})
     tool = {"tool": dataset / "labelsTr"}
     scored = autoseg.benchmark(dataset, "auto", tmp_path / "out", predictions=tool, steps=2, **protocol).scores["case"]
-    assert len(scored) and set(scored) <= {"phantom_005", "phantom_006", "phantom_007"}
+    learned = {case for cell in cells for split in cell.design.splits for case in split.train}
+    assert len(scored) and learned and {*scored, *learned} <= {"phantom_005", "phantom_006", "phantom_007"}
 
 
 def test_patients_with_only_automatic_labels_always_train():

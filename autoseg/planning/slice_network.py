@@ -20,6 +20,8 @@ FROZEN_SAVING = 1.6
 STEPS_FOR_WHOLE_ENCODER = 1000
 FEWEST_STEPS = 50
 FEWEST_PIXELS_ACROSS = 48
+CROPPED_SHARE = 0.02
+"""A label that fills more of its scans than this suggests that they were cropped around it."""
 WIDTHS = (16, 32, 64, 96, 96)
 
 
@@ -59,6 +61,11 @@ def choose_slice_network(
         return Decision(None, "validating at a finer spacing would take too much of the budget")
     if short and zoom > 1:
         return Decision(None, "the main network sees all the detail that there is, and gains more from the steps")
+    cropped = max(label.image_share.median for label in fingerprint.common_labels) > CROPPED_SHARE
+    # MRI shows a tumour in one slice. In CT and PET, it takes the shape in three dimensions to tell one.
+    needs_depth = all(channel.hounsfield or channel.uptake for channel in fingerprint.channels)
+    if short and cropped and needs_depth and rules.patches_a_scan(fingerprint, main.patch_mm) < 2:
+        return Decision(None, "the scans are crops that the main network sees whole, and it gains more from the steps")
     if not has_weights():
         return Decision(None, "ImageNet's weights were out of reach")
 

@@ -239,6 +239,11 @@ def test_the_encoder_is_partly_frozen_only_while_steps_are_few():
     assert with_imagenet(four, 0.5).slices.wiring.frozen_levels == 0
 
 
+def test_crops_get_a_slice_network_on_a_short_budget_only_in_mri():
+    mri = fingerprint((70, 200, 200), (3, 1, 1), 80, "T2", (MRI,))
+    assert with_imagenet(mri, 0.5).slices and not with_imagenet(LARGE_TUMOUR, 0.5).slices
+
+
 def test_slices_lie_in_the_plane_that_was_acquired():
     sagittal = fingerprint((200, 200, 30), (0.8, 0.8, 4), 40, "T2", (MRI,))
     fine_axial = fingerprint((120, 128, 128), (2.5, 4, 4), 80)

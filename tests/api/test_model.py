@@ -133,7 +133,7 @@ def test_a_contour_that_the_region_of_interest_cuts_is_flagged(copied, path):
 
     edit(copied / "model.json", narrow)
     contour = Model.load(copied).predict(SimpleITK.ReadImage(path))
-    assert 1 < contour.volumes_ml["tumour"] < 3 and "outside the plan's region" in contour.flags[0]
+    assert 1 < contour.volumes_ml["tumour"] < 3 and "outside the region" in contour.flags[0]
 
 
 def test_a_newer_format_is_refused_by_name(copied):
